@@ -25,6 +25,11 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def owns_standard_output(options: argparse.Namespace) -> bool:
+    """Whether a report goes there, so that everything else must go to standard error."""
+    return bool(options.json == STANDARD_OUTPUT)
+
+
 def refuse_to_overwrite(inputs: Iterable[str], options: argparse.Namespace) -> None:
     target = options.json
     if target and os.path.isfile(target):

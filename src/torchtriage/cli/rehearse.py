@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
     # Being told to stop must still end the script and clear up after it.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        diagnosis = rehearse(command, plan, options.json == output.STANDARD_OUTPUT)
+        diagnosis = rehearse(command, plan, output.owns_standard_output(options))
     except (BadCommand, UnknownCard) as error:
         raise output.UsageError(str(error)) from error
     output.show(diagnosis, options)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from torchtriage.diagnosis import cascade, stack
 from torchtriage.diagnosis.causes import CAUSES, SIGNATURES
 from torchtriage.diagnosis.causes.values import NAN_LOSS
-from torchtriage.diagnosis.findings import CardMemory, Confidence, Diagnosis, Finding, Verdict
+from torchtriage.diagnosis.findings import Confidence, Diagnosis, Finding, Verdict
 from torchtriage.diagnosis.incident import Incident
+from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.diagnosis.recognition import CUT_OFF, is_plain_python, recognise
 from torchtriage.diagnosis.setup import Setup
 from torchtriage.diagnosis.signature import Role, Symptom

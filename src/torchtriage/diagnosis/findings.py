@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from torchtriage.diagnosis.batch_search import BatchSearch
+from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.evidence import Coverage, FileChange, Operation, Quote
 
 
@@ -50,6 +52,7 @@ class Finding:
     evidence: tuple[Exhibit, ...]
     fixes: tuple[str, ...]
     operation: Operation | None = None
+    snippet: str = ""  # code that carries out one of the fixes
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,21 @@ class AccountedError:
 
 
 @dataclass(frozen=True)
-class CardMemory:
-    device: int
-    gpu: str | None
-    capacity_bytes: int
-    context_bytes: int | None
-    peak_allocated_bytes: int
-    peak_reserved_bytes: int
-    outside_bytes: int | None
+class Setting:
+    """One line about the machine, as a maintainer would ask for it."""
+
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """A stand-alone script of the failing operation."""
+
+    path: str
+    script: str
+    reproduced: bool | None  # None if it was not run
+    outcome: str  # one sentence
 
 
 @dataclass(frozen=True)
@@ -90,3 +100,6 @@ class Diagnosis:
     assumptions: tuple[str, ...] = ()
     coverage: Coverage | None = None
     files: tuple[FileChange, ...] = ()
+    batch_search: BatchSearch | None = None
+    environment: tuple[Setting, ...] = ()
+    reproduction: Reproduction | None = None

@@ -2,7 +2,8 @@
 
 from torchtriage.diagnosis.budget import size
 from torchtriage.diagnosis.causes import CAUSES
-from torchtriage.diagnosis.findings import CardMemory, Confidence, Finding
+from torchtriage.diagnosis.findings import Confidence, Finding
+from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.evidence import CardUse, Evidence
 
 # The sum of the tensors leaves out the context, workspaces and the allocator's cache.

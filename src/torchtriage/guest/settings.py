@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 VARIABLE = "TORCHTRIAGE_GUEST"
 
@@ -18,6 +19,11 @@ class Settings:
     all_batches: bool = False
     values: bool = False
     deadline: float = 0.0  # the time.time() at which a rehearsal's time budget ends
+    variation: dict[str, Any] = field(default_factory=dict)  # how a what-if departs from the script
+    snapshot: bool = False
+    rehearsal: bool = True  # else the command runs for real, and is only watched
+    trace: bool = False
+    hang_after: float = 0.0  # seconds; zero is never
 
     def encode(self) -> str:
         return json.dumps(asdict(self))

@@ -24,7 +24,10 @@ def render(diagnosis: Diagnosis) -> str:
         ],
         "assumptions": diagnosis.assumptions,
         "memory": [asdict(card) for card in diagnosis.memory],
-        "largest_batch": None,
+        "largest_batch": diagnosis.batch_search and diagnosis.batch_search.largest,
+        "batch_search": diagnosis.batch_search and asdict(diagnosis.batch_search),
+        "environment": [asdict(setting) for setting in diagnosis.environment],
+        "reproduction": diagnosis.reproduction and asdict(diagnosis.reproduction),
         "coverage": diagnosis.coverage and asdict(diagnosis.coverage),
         "files": [asdict(change) for change in diagnosis.files],
     }
@@ -39,5 +42,6 @@ def _finding(finding: Finding) -> dict[str, object]:
         "location": finding.location and asdict(finding.location),
         "evidence": [{**asdict(shown.quote), "note": shown.note} for shown in finding.evidence],
         "fixes": finding.fixes,
+        "snippet": finding.snippet or None,
         "operation": finding.operation and asdict(finding.operation),
     }

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from torchtriage.diagnosis.budget import size
 from torchtriage.diagnosis.findings import (
     AccountedError,
-    CardMemory,
     Diagnosis,
     Exhibit,
     Finding,
     Part,
 )
+from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.evidence import Quote
 
 _BAR_CELLS = 20
@@ -110,6 +110,10 @@ class _Page:
         fixes = findings[0].fixes if findings else ()
         for number, fix in enumerate(fixes, start=1):
             yield self._item(f"{number}.", fix, hanging="     ")
+        if findings and findings[0].snippet:
+            yield from (f"       {printable(line)}" for line in findings[0].snippet.splitlines())
+        if reproduction := self._diagnosis.reproduction:
+            yield self._item(f"{reproduction.path}:", reproduction.outcome)
         for step in self._diagnosis.next_steps:
             yield self._item("To be sure:" if findings else "Next:", step)
 

@@ -26,7 +26,7 @@ def _start_guest(boot_folder: str) -> None:
         if sys.version_info < (3, 10):  # noqa: UP036
             raise RuntimeError("it needs Python 3.10 or later, and this is " + sys.executable)
         _load_package(os.path.dirname(os.path.dirname(boot_folder)))
-        importlib.import_module("torchtriage.guest.start").start()
+        importlib.import_module("torchtriage.guest.rehearsing").start()
     except Exception as error:
         # Python would carry on after an error here, and run the script on the user's real files.
         sys.stderr.write("torchtriage could not start in this Python: " + str(error) + "\n")

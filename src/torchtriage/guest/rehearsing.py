@@ -1,4 +1,4 @@
-"""Sets the guest up in a Python process of the command, before its script runs."""
+"""Sets a rehearsal up in a Python process of the command, before its script runs."""
 
 from __future__ import annotations
 

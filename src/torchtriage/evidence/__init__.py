@@ -8,6 +8,10 @@ MIB = 2**20
 GIB = 2**30
 
 
+class Observation:
+    """One thing that was seen. The modules beside this one hold further kinds."""
+
+
 @dataclass(frozen=True)
 class Quote:
     text: str
@@ -56,7 +60,7 @@ class MemoryFigures:
 
 
 @dataclass(frozen=True)
-class Message:
+class Message(Observation):
     """Something that was printed, with the lines that continue it."""
 
     lines: tuple[Quote, ...]
@@ -100,7 +104,7 @@ class Topic(Enum):
 
 
 @dataclass(frozen=True)
-class Fact:
+class Fact(Observation):
     """Something that the text states about the machine or the job."""
 
     topic: Topic
@@ -109,7 +113,7 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class CardReading:
+class CardReading(Observation):
     """One card in one nvidia-smi table."""
 
     index: int
@@ -124,7 +128,7 @@ class CardReading:
 
 
 @dataclass(frozen=True)
-class CardHolder:
+class CardHolder(Observation):
     """A process that holds memory on a card."""
 
     index: int
@@ -135,7 +139,7 @@ class CardHolder:
 
 
 @dataclass(frozen=True)
-class MemorySample:
+class MemorySample(Observation):
     """A memory figure that the job printed. Samples with one label form a series."""
 
     label: str
@@ -146,14 +150,14 @@ class MemorySample:
 
 
 @dataclass(frozen=True)
-class NanLoss:
+class NanLoss(Observation):
     """The loss was NaN or infinite from this line to the end of its log."""
 
     quote: Quote
 
 
 @dataclass(frozen=True)
-class Unread:
+class Unread(Observation):
     """A part of the input that was not read, and why."""
 
     note: str
@@ -175,7 +179,7 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Failure:
+class Failure(Observation):
     """An exception that the guest saw from inside the process."""
 
     message: Message
@@ -189,7 +193,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Caution:
+class Caution(Observation):
     """Something that works, but slowly or precariously."""
 
     cause: str
@@ -199,14 +203,14 @@ class Caution:
 
 
 @dataclass(frozen=True)
-class Assumption:
+class Assumption(Observation):
     text: str
     guessed: bool = False  # a value or a size that was not computed
     guessed_shape: bool = False
 
 
 @dataclass(frozen=True)
-class Limit:
+class Limit(Observation):
     """Something that the virtual card cannot imitate."""
 
     text: str
@@ -214,7 +218,7 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Coverage:
+class Coverage(Observation):
     updates: int
     covered: tuple[str, ...]
     not_covered: tuple[str, ...]
@@ -223,14 +227,14 @@ class Coverage:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Cut(Observation):
     """A pass over the data was shortened."""
 
     counts: frozenset[int]  # its batches and samples, in the whole pass and in the short one
 
 
 @dataclass(frozen=True)
-class CardUse:
+class CardUse(Observation):
     device: int
     name: str
     capacity_bytes: int
@@ -241,22 +245,19 @@ class CardUse:
 
 
 @dataclass(frozen=True)
-class FileChange:
+class FileChange(Observation):
     path: str
     action: str
 
 
 @dataclass(frozen=True)
-class Ending:
+class Ending(Observation):
     status: int  # negative for a signal
     overran: bool  # the launcher killed it for running past its time
     saw_python: bool
     saw_torch: bool
 
 
-Observation = (Message | Fact | CardReading | CardHolder | MemorySample | NanLoss | Unread) | (
-    Failure | Caution | Assumption | Limit | Coverage | Cut | CardUse | FileChange | Ending
-)
 _Kind = TypeVar("_Kind", bound=Observation)
 
 
