@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup setup-cuda demo test docs benchmark
+.PHONY: setup setup-cuda demo test test-cpu-build test-cuda-build test-gpu docs benchmark
 
 setup: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable '.[dev]'
 	touch $@
 
 setup-cuda: .venv-cuda/.installed
@@ -15,7 +15,7 @@ setup-cuda: .venv-cuda/.installed
 # PyTorch's CUDA build. It needs no card: the virtual card is tested on both builds.
 .venv-cuda/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 timm transformers \
+	.venv-cuda/bin/python -m pip install --quiet --no-compile torch==2.14.1 torchvision==0.29.1 timm transformers \
 		--editable '.[dev]'
 	touch $@
 
@@ -24,14 +24,23 @@ demo: setup
 	@# Status 1 means that a fault was found, which is what this example has.
 	$(BIN)/torchtriage rehearse --gpu v100-32gb $(BIN)/python examples/atacworks.py 2>/dev/null; test $$? = 1
 
+# Each build is tested as soon as it is installed. Bytecode is kept: tests start hundreds of Pythons.
 test: export OMP_NUM_THREADS = 1
+test: export PYTHONDONTWRITEBYTECODE =
 test:
-	$(MAKE) --jobs=2 setup setup-cuda
+	$(MAKE) --jobs=2 --output-sync test-cpu-build test-cuda-build
+
+test-cpu-build: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto --dist worksteal
-	.venv-cuda/bin/pytest -q -n auto --dist worksteal -m "not one_build" tests/virtual tests/rehearse
+
+test-cuda-build: setup-cuda
+	.venv-cuda/bin/pytest -q -m "not one_build" tests/virtual tests/rehearse
+
+test-gpu: setup-cuda
+	.venv-cuda/bin/pytest -m gpu
 
 docs: setup
 	$(BIN)/python docs/write_cause_pages.py

@@ -1,4 +1,6 @@
+import pytest
 from hypothesis import HealthCheck, settings
+from warm_python import serving
 
 settings.register_profile(
     "seeded",
@@ -8,3 +10,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def warm_python(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("warm")) as executable:
+        yield executable

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -28,16 +27,16 @@ def options_of(script):
     return asked[1] if asked else "--gpu t4"
 
 
-def rehearse(options, folder, *arguments):
-    command = [*options.split(), "--json", "-", "--", sys.executable, "-B", *arguments]
+def rehearse(options, folder, *script):
+    command = [*options.split(), "--json", "-", "--", *script]
     done = torchtriage("rehearse", *command, cwd=folder, text=True)
     print(done.stderr, done.stdout)
     return done, json.loads(done.stdout)
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
-def test_the_fault_is_named_at_its_line(script, tmp_path):
-    done, report = rehearse(options_of(script), tmp_path, script)
+def test_the_fault_is_named_at_its_line(script, tmp_path, warm_python):
+    done, report = rehearse(options_of(script), tmp_path, warm_python, script)
     assert (done.returncode, report["verdict"]) == (1, "fault")
     first = report["findings"][0]
     place = first["location"]
@@ -46,9 +45,9 @@ def test_the_fault_is_named_at_its_line(script, tmp_path):
 
 
 @pytest.mark.parametrize("options", sorted(set(map(options_of, SCRIPTS))))
-def test_the_healthy_twins_run_to_their_ends_and_are_clean(options, tmp_path):
+def test_the_healthy_twins_run_to_their_ends_and_are_clean(options, tmp_path, warm_python):
     twins = [script for script in SCRIPTS if options_of(script) == options]
-    done, report = rehearse(options, tmp_path, FOLDER / "_twins.py", *twins)
+    done, report = rehearse(options, tmp_path, warm_python, FOLDER / "_twins.py", *twins)
     assert (done.returncode, report["verdict"], report["findings"]) == (0, "clean", [])
     statuses = dict(re.findall(r"(\w+) ended with status (\S+)", done.stderr))
     assert statuses == {twin.stem: "0" for twin in twins}
