@@ -1,0 +1,73 @@
+"""What was read of a real machine. None means that the machine would not say."""
+
+from dataclasses import dataclass
+
+from torchtriage.evidence import Observation
+
+
+@dataclass(frozen=True)
+class Driver(Observation):
+    version: str = ""
+    cuda: tuple[int, ...] = ()  # the newest CUDA that it supports in full
+    problem: str = ""  # why NVML did not start, in NVML's words
+
+
+@dataclass(frozen=True)
+class Gpu(Observation):
+    """A card, or one MIG instance of a card."""
+
+    index: int  # NVML's and nvidia-smi's, not CUDA's; the instances of a card share it
+    uuid: str = ""
+    name: str = ""
+    bus_id: str = ""
+    capability: tuple[int, ...] = ()
+    total_bytes: int | None = None
+    compute_mode: str = "default"  # or "exclusive", or "prohibited"
+    wddm: bool = False  # Windows manages its memory, and may spill it into RAM
+    mig: bool = False
+    drives_display: bool = False
+    problem: str = ""  # why it cannot be used
+
+
+@dataclass(frozen=True)
+class Holder:
+    pid: int
+    used_bytes: int | None  # unknown under WDDM and WSL
+    graphics: bool = False  # it draws, and does not compute
+    name: str = ""  # this and the user are empty for a process that we cannot see
+    user: str = ""
+
+
+@dataclass(frozen=True)
+class GpuState(Observation):
+    """One card at one moment."""
+
+    uuid: str
+    used_bytes: int | None = None  # by processes: without what the driver keeps for itself
+    free_bytes: int | None = None
+    busy_percent: int | None = None
+    celsius: int | None = None
+    throttled_by: tuple[str, ...] = ()  # "heat", "power supply"; reaching the power cap is normal
+    uncorrected_ecc_errors: int | None = None  # since the driver was loaded
+    holders: tuple[Holder, ...] | None = None
+    foreign_pids: bool = False  # the holders' pids are the host's, and we are in a container
+    problem: str = ""  # why it has stopped answering
+
+
+@dataclass(frozen=True)
+class XidEvent(Observation):
+    uuid: str  # empty if the driver names no card, or one that is split by MIG
+    code: int
+
+
+@dataclass(frozen=True)
+class Host(Observation):
+    ram_bytes: int
+    ram_available_bytes: int
+    cgroup_limit_bytes: int | None = None  # the tightest above this process, if below the RAM
+    cgroup_used_bytes: int | None = None  # of that cgroup, without the cache that it can drop
+    oom_kills: int | None = None  # in this process's cgroup, since it was made
+    shm_bytes: int | None = None
+    shm_free_bytes: int | None = None
+    commit_limit_bytes: int | None = None  # Windows: RAM plus page file
+    committed_bytes: int | None = None
