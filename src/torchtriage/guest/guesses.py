@@ -11,7 +11,7 @@ import linecache
 from collections.abc import Iterator
 from types import CodeType
 
-from torchtriage.guest.places import Stack
+from torchtriage.guest import places
 
 
 class Guesses:
@@ -24,7 +24,7 @@ class Guesses:
     def note(self, code: CodeType, line: int) -> None:
         self._lines.setdefault(code, set()).add(line)
 
-    def reach(self, stack: Stack) -> bool:
+    def reach(self, stack: places.Stack) -> bool:
         """Whether any statement that was running used a guessed value."""
         return any(
             _depends_on(frame.f_code, line, self._lines[frame.f_code])

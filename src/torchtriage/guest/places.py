@@ -8,18 +8,23 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-# A frame, and the line that it was on.
-Stack = list[tuple[FrameType, int]]
+if TYPE_CHECKING:
+    # A frame, and the line that it was on. Python 3.8 cannot evaluate this.
+    Stack = list[tuple[FrameType, int]]
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 def current_stack() -> Stack:
+    return stack_of(sys._getframe(1))
+
+
+def stack_of(innermost: FrameType | None) -> Stack:
     """Outermost first."""
-    return list(_outwards(sys._getframe(1)))[::-1]
+    return list(_outwards(innermost))[::-1]
 
 
 def _outwards(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
@@ -55,18 +60,33 @@ def describe(stack: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
     ]
 
 
-def module_path(stack: Stack) -> str:
-    """The innermost module that was running, such as `Net.blocks.2.fc (Linear)`, or ''."""
+def running_modules(stack: Stack) -> list[Any]:
+    """Outermost first."""
     torch = sys.modules.get("torch")
     calls = (frame for frame, _ in stack if frame.f_code.co_name == "_call_impl")
     modules = [frame.f_locals.get("self") for frame in calls]
-    running = [module for module in modules if torch and isinstance(module, torch.nn.Module)]
+    return [module for module in modules if torch and isinstance(module, torch.nn.Module)]
+
+
+def module_path(stack: Stack) -> str:
+    """The innermost module that was running, such as `Net.blocks.2.fc (Linear)`, or ''."""
+    running = running_modules(stack)
     if not running:
         return ""
-    innermost: Any = running[-1]
+    innermost = running[-1]
     # DataParallel's replicas are not children of the wrapper, so try each caller in turn.
     for caller in running[:-1]:
         for name, module in caller.named_modules():
             if module is innermost:
                 return f"{type(caller).__name__}.{name} ({type(innermost).__name__})"
     return type(innermost).__name__
+
+
+def rank() -> int | None:
+    """torchrun names it in the environment; mp.spawn's ranks tell only their process group."""
+    named = os.environ.get("RANK", "")
+    if named.isdigit():
+        return int(named)
+    distributed = sys.modules.get("torch.distributed")
+    joined = distributed and getattr(distributed, "is_initialized", bool)()
+    return int(distributed.get_rank()) if distributed and joined else None

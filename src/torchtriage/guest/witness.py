@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -22,6 +22,8 @@ class Witness:
         self._recorded: set[int] = set()
         self.guesses = Guesses()
         self.usage: Callable[[], Sequence[Any]] = tuple
+        # Each is given a fatal exception, after those that led to it.
+        self.examiners: list[Callable[[list[BaseException]], None]] = []
 
     def forget_the_parent(self) -> None:
         """A forked child inherits its parent's counts, but never uses those tensors' card."""
@@ -46,21 +48,27 @@ class Witness:
             self._records.write(
                 "exception",
                 type=type(link).__name__,
-                message="".join(traceback.format_exception_only(link))[:_MAX_MESSAGE_CHARACTERS],
+                message=message_of(link),
                 final=link is error,
                 raised_in_ours=_raised_in_ours(stack),
                 **self.place(stack),
             )
         self.record_usage()
+        for examine in self.examiners:
+            with contextlib.suppress(Exception):
+                examine(chain)
 
     def place(self, stack: places.Stack) -> dict[str, Any]:
-        rank = os.environ.get("RANK", "")
         return {
             "frames": places.describe(stack),
             "module": places.module_path(stack),
-            "rank": int(rank) if rank.isdigit() else None,
+            "rank": places.rank(),
             "uses_guess": self.guesses.reach(stack),
         }
+
+
+def message_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(type(error), error))[:_MAX_MESSAGE_CHARACTERS]
 
 
 def _led_to(error: BaseException) -> BaseException | None:
