@@ -84,7 +84,8 @@ def test_memory_statistics(machine):
     assert torch.cuda.max_memory_allocated() == 12 * MIB
     torch.cuda.reset_peak_memory_stats()
     assert torch.accelerator.max_memory_allocated() == 4 * MIB
-    assert torch.cuda.mem_get_info() == (15356 * MIB, 15360 * MIB)
+    free, total = torch.cuda.mem_get_info()
+    assert total - free == machine.memory[0].context + 40 * MIB
     assert "Allocated memory      |   4096 KiB" in torch.cuda.memory_summary()
     torch.cuda.set_per_process_memory_fraction(0.5)
     assert torch.cuda.get_per_process_memory_fraction() == 0.5

@@ -20,6 +20,18 @@ class Card:
     commonest_variant: bool
     fp32_tflops: float | None = None
 
+    @property
+    def cuda_total_mib(self) -> int:
+        """What CUDA programs see: NVML's total, less what the driver keeps for itself."""
+        return self.total_mib
+
+    @property
+    def threads_per_sm(self) -> int:
+        """How many can be resident on one multiprocessor, by the CUDA Programming Guide."""
+        if self.capability == (7, 5):
+            return 1024
+        return 1536 if (8, 6) <= self.capability < (9, 0) or self.capability >= (11, 0) else 2048
+
 
 @cache
 def all_cards() -> tuple[Card, ...]:

@@ -6,7 +6,9 @@ Importing this package does not import torch. Switching a machine on does.
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchtriage.catalog.cards import Card
@@ -20,14 +22,21 @@ __all__ = ["Listener", "NotModelled", "Unsupported", "switch_on"]
 
 
 def switch_on(
-    cards: Sequence[Card], values: bool = False, listener: Listener | None = None
+    cards: Sequence[Card],
+    values: bool = False,
+    listener: Listener | None = None,
+    shared: str | os.PathLike[str] | None = None,
 ) -> Machine:
-    """Gives this process the cards. With `values`, everything is computed, on the CPU."""
+    """Gives this process the cards. With `values`, everything is computed, on the CPU.
+
+    Processes that are given the same `shared` folder take their memory from the same cards.
+    """
     require_support()
     from torchtriage.virtual import face, kernels, parallel
     from torchtriage.virtual.machine import Machine
 
-    machine = Machine(cards, values, listener or Listener())
+    folder = Path(shared) if shared else None
+    machine = Machine(cards, values, listener or Listener(), folder)
     try:
         machine.switch_on()
         kernels.install(machine)

@@ -12,6 +12,30 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Shortage:
+    """The figures of a request that a card could not serve, after it gave back its cache."""
+
+    device: int  # its position among the cards that were switched on
+    wanted_bytes: int  # of the driver, as PyTorch's message has it
+    capacity_bytes: int
+    context_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    free_bytes: int
+    others_bytes: int  # held by other processes
+    allowed_bytes: int | None  # by the process's memory fraction
+    largest_cached_bytes: int
+
+    @property
+    def fragmented(self) -> bool:
+        """There is room for the request, but not in one piece."""
+        room = self.reserved_bytes + self.free_bytes
+        if self.allowed_bytes is not None:
+            room = min(room, self.allowed_bytes)
+        return self.allocated_bytes + self.wanted_bytes <= room
+
+
+@dataclass(frozen=True)
 class Refusal:
     """Why the card is about to raise an exception."""
 
@@ -22,6 +46,7 @@ class Refusal:
     operator: str = ""
     operands: tuple[Operand, ...] = ()
     rests_on_guess: bool = False  # an operand's shape or value came from a guess
+    shortage: Shortage | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +57,8 @@ class Usage:
     operations: int
     peak_allocated_bytes: int
     peak_reserved_bytes: int
+    context_bytes: int
+    capacity_bytes: int  # CUDA's total, which is less than NVML's
 
 
 class NotModelled(RuntimeError):

@@ -10,15 +10,17 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from torchtriage.catalog.cards import Card
 from torchtriage.virtual import abi, refusals, storage
+from torchtriage.virtual.allocator import settings
 from torchtriage.virtual.layout import Layout
 from torchtriage.virtual.listener import Listener, NotModelled, Refusal, Usage
-from torchtriage.virtual.memory import Memory
+from torchtriage.virtual.memory import Allocation, Memory
 from torchtriage.virtual.values import access
 from torchtriage.virtual.values.contents import Contents
 from torchtriage.virtual.values.host import unobserved
@@ -29,18 +31,37 @@ _ABSENT = object()
 class _PerThread(threading.local):
     device = 0
 
+    def __init__(self) -> None:
+        self.streams: dict[int, int] = {}  # the current one's id, for each device
+
 
 class Machine:
     _switched_on: Machine | None = None
 
-    def __init__(self, cards: Sequence[Card], values: bool, listener: Listener) -> None:
+    def __init__(
+        self,
+        cards: Sequence[Card],
+        values: bool,
+        listener: Listener,
+        shared: Path | None = None,
+    ) -> None:
         self.cards = tuple(cards)
         self.values = values
         self.listener = listener
         # Whole numbers that the script lately read from stand-ins, and may use as sizes.
         self.guessed_numbers: deque[int] = deque(maxlen=4)
         self.seeds = itertools.count(1)
-        self._memory = [Memory(card.total_mib << 20) for card in cards]
+        self.allocator_settings = settings.Settings()
+        # Among equal free blocks, PyTorch now takes the oldest segment's. It used to take the
+        # lowest address, and the driver on Linux hands them out downwards.
+        rising = torch.__version__ >= "2.12"
+        self.all_memory = [
+            Memory(card, position, self.allocator_settings, rising, shared)
+            for position, card in enumerate(cards)
+        ]
+        self.keeps_history = False
+        self.out_of_memory_observers: list[Callable[[int, int, int, int], object]] = []
+        self._configured = False
         self._frozen: list[int] | None = None
         self._initialized_in = 0  # a process id
         self._thread = _PerThread()
@@ -113,7 +134,7 @@ class Machine:
     @property
     def memory(self) -> list[Memory]:
         """Of each visible card."""
-        return [self._memory[position] for position in self.positions]
+        return [self.all_memory[position] for position in self.positions]
 
     @property
     def initialized(self) -> bool:
@@ -126,8 +147,39 @@ class Machine:
             self.refuse(refusals.after_fork())
         if not self.positions:
             self.refuse(refusals.no_visible_card(len(self.cards)))
+        self.configure_allocator()
         self._frozen = self.positions
         self._initialized_in = os.getpid()
+
+    def configure_allocator(self, text: str | None = None) -> None:
+        """Reads the environment the first time, as PyTorch does, and then applies `text`."""
+        wanted = self.allocator_settings
+        if not self._configured:
+            wanted.update(settings.from_environment(os.environ))
+            self._configured = True
+            for memory in self.all_memory:
+                memory.set_fraction(wanted.fraction)
+            if wanted.backend != "native" or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):
+                self.listener.assumed(
+                    "Memory follows PyTorch's caching allocator, which the environment turns off."
+                )
+        if text is not None:
+            wanted.update(text)
+
+    def current_stream(self, device: int) -> int:
+        return self._thread.streams.get(device, 0)
+
+    def set_stream(self, device: int, stream: int) -> None:
+        self._thread.streams[device] = stream
+
+    def record_stream(self, tensor: torch.Tensor, stream: int) -> None:
+        allocation = storage.block_of(tensor).allocation
+        if allocation and stream != allocation.stream:
+            allocation.shared = True
+
+    def synchronize(self) -> None:
+        for memory in self.all_memory:
+            memory.synchronize()
 
     def current_device(self) -> int:
         return self._thread.device
@@ -142,13 +194,10 @@ class Machine:
         positions = self.positions
         if not 0 <= device < len(positions):
             self.refuse(refusals.absent_card(device, len(positions)), torch.AcceleratorError)
-        return self._memory[positions[device]]
+        return self.all_memory[positions[device]]
 
     def usage(self) -> list[Usage]:
-        return [
-            Usage(position, memory.operations, memory.highest_peak, memory.highest_peak)
-            for position, memory in enumerate(self._memory)
-        ]
+        return [memory.usage() for memory in self.all_memory]
 
     def refuse(self, refusal: Refusal, exception_type: type[Exception] = RuntimeError) -> NoReturn:
         self.listener.refused(refusal)
@@ -163,16 +212,31 @@ class Machine:
             self._warnings.add(summary)
             self.listener.warned(cause, summary, fix)
 
-    def allocate(self, layout: Layout, device: int, contents: Contents) -> torch.Tensor:
+    def try_scratch(self, nbytes: int, device: int, label: str = "scratch") -> Allocation | None:
+        """Memory that belongs to no tensor, until it is released. None if the card is full."""
         memory = self.memory_of(device)
-        if not memory.fits(contents.nbytes):
-            guessed = storage.any_sized_by_guess(
-                memory.allocated + contents.nbytes - memory.capacity
-            )
-            refusal = refusals.out_of_memory(contents.nbytes, device, memory, guessed)
-            self.refuse(refusal, torch.OutOfMemoryError)
+        memory.open()
+        return memory.allocate(nbytes, self._thread.streams.get(device, 0), label)
+
+    def scratch(self, nbytes: int, device: int, label: str = "scratch") -> Allocation:
+        return self.try_scratch(nbytes, device, label) or self._out_of_memory(nbytes, device)
+
+    def _out_of_memory(self, nbytes: int, device: int) -> NoReturn:
+        memory = self.memory_of(device)
+        shortage = memory.note_failure(nbytes)
+        limit = shortage.allowed_bytes or shortage.capacity_bytes
+        for observer in self.out_of_memory_observers:
+            observer(device, shortage.wanted_bytes, limit, shortage.free_bytes)
+        missing = shortage.wanted_bytes - min(shortage.free_bytes, limit - shortage.reserved_bytes)
+        guessed = storage.any_sized_by_guess(missing)
+        refusal = refusals.out_of_memory(shortage, device, memory.driver.others, guessed)
+        self.refuse(refusal, torch.OutOfMemoryError)
+
+    def allocate(self, layout: Layout, device: int, contents: Contents) -> torch.Tensor:
+        self.memory_of(device)
+        allocation = self.scratch(contents.nbytes, device, "") if contents.nbytes else None
         try:
-            return storage.new_tensor(layout, device, memory, contents)
+            return storage.new_tensor(layout, device, allocation, contents)
         except NotModelled as error:
             self.limit(str(error))
         except OSError:

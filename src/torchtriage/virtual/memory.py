@@ -1,37 +1,95 @@
-"""One card's memory, as a plain sum of its live storages."""
+"""One card's memory as one process sees it: the caching allocator, and the context beside it."""
 
 from __future__ import annotations
 
-_GRANULE = 512  # PyTorch rounds every allocation up to a multiple of this
+from pathlib import Path
+
+from torchtriage.catalog.cards import Card
+from torchtriage.virtual.allocator import context
+from torchtriage.virtual.allocator.caching import Allocation, Allocator, Watcher
+from torchtriage.virtual.allocator.driver import Driver, Tenants
+from torchtriage.virtual.allocator.settings import Settings
+from torchtriage.virtual.listener import Shortage, Usage
+
+__all__ = ["Allocation", "Memory", "Watcher"]
 
 
-def rounded(nbytes: int) -> int:
-    return -(-nbytes // _GRANULE) * _GRANULE
-
-
-class Memory:
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.allocated = 0
-        self.peak = 0  # since the script last reset it
-        self.operations = 0
-        self._earlier_peak = 0
+class Memory(Allocator):
+    def __init__(
+        self,
+        card: Card,
+        position: int,
+        settings: Settings,
+        rising: bool = True,
+        shared: Path | None = None,
+    ) -> None:
+        """Processes that are given the same `shared` folder see each other's use of the card."""
+        self.card = card
+        self.position = position
+        self.capacity = card.cuda_total_mib << 20
+        tenants = Tenants(shared / str(position)) if shared else None
+        self.driver = Driver(self.capacity, rising, tenants)
+        self._libraries: set[str] = set()
+        super().__init__(self.driver, settings)
 
     @property
-    def highest_peak(self) -> int:
-        return max(self.peak, self._earlier_peak)
+    def context(self) -> int:
+        return self.driver.context
 
-    def fits(self, nbytes: int) -> bool:
-        return self.allocated + nbytes <= self.capacity
+    @property
+    def reserved(self) -> int:
+        return self.driver.reserved
 
-    def allocate(self, nbytes: int) -> None:
-        self.allocated += rounded(nbytes)
-        if self.allocated > self.peak:
-            self.peak = self.allocated
+    @property
+    def highest_reserved(self) -> int:
+        return self.driver.highest_reserved
 
-    def free(self, nbytes: int) -> None:
-        self.allocated -= rounded(nbytes)
+    @property
+    def peak(self) -> int:
+        """Since the script last reset it."""
+        return int(self.figures()["allocated_bytes"]["all"]["peak"])
 
-    def reset(self) -> None:
-        """Restarts `peak` from the present use."""
-        self._earlier_peak, self.peak = self.highest_peak, self.allocated
+    @property
+    def free_bytes(self) -> int:
+        return self.driver.free_bytes
+
+    def open(self) -> None:
+        """Makes the process's context on the card, if it has none."""
+        if not self.driver.context:
+            self.driver.grow_context(context.context_bytes(self.card))
+
+    def load(self, library: str) -> None:
+        if library not in self._libraries:
+            self._libraries.add(library)
+            self.open()
+            self.driver.grow_context(context.library_bytes(library))
+
+    def set_fraction(self, fraction: float) -> None:
+        self.segments.allowed = int(fraction * self.capacity) if fraction < 1 else None
+
+    def largest_available(self) -> int:
+        """The most that one request could get without the cache being given back."""
+        return max(self.largest_cached(), self.free_bytes)
+
+    def usage(self) -> Usage:
+        peaks = self.highest_peak, self.highest_reserved
+        return Usage(self.position, self.operations, *peaks, self.context, self.capacity)
+
+    def note_failure(self, nbytes: int) -> Shortage:
+        """Counts a request that could not be served, and gives the figures of that moment."""
+        size = self.settings.rounded(nbytes)
+        self.statistics.events["num_ooms"] += 1
+        if self.segments.history:
+            self.segments.history.refused(size)
+        return Shortage(
+            device=self.position,
+            wanted_bytes=self.segments.size_for(size),
+            capacity_bytes=self.capacity,
+            context_bytes=self.context,
+            allocated_bytes=self.allocated,
+            reserved_bytes=self.reserved,
+            free_bytes=self.free_bytes,
+            others_bytes=sum(self.driver.others.values()),
+            allowed_bytes=self.segments.allowed,
+            largest_cached_bytes=self.largest_cached(),
+        )

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 
-from torchtriage.virtual.listener import Refusal
-from torchtriage.virtual.memory import Memory, rounded
+from torchtriage.virtual.listener import Refusal, Shortage
 
 
 def after_fork() -> Refusal:
@@ -40,17 +39,31 @@ def absent_card(device: int, count: int) -> Refusal:
     )
 
 
-def out_of_memory(nbytes: int, device: int, memory: Memory, rests_on_guess: bool) -> Refusal:
-    wanted, capacity = _size(rounded(nbytes)), _size(memory.capacity)
-    allocated, free = _size(memory.allocated), _size(max(memory.capacity - memory.allocated, 0))
+def out_of_memory(
+    shortage: Shortage, device: int, others: dict[int, int], rests_on_guess: bool
+) -> Refusal:
+    """`others` has the bytes that each other process holds, by its id."""
+    wanted, capacity = _size(shortage.wanted_bytes), _size(shortage.capacity_bytes)
+    allocated = _size(shortage.allocated_bytes)
+    cached = _size(shortage.reserved_bytes - shortage.allocated_bytes)
+    holders = {f"Process {pid}": nbytes for pid, nbytes in others.items()}
+    own = shortage.context_bytes + shortage.reserved_bytes
+    holders["Including non-PyTorch memory, this process"] = own
+    in_use = "".join(f"{who} has {_size(n)} memory in use. " for who, n in holders.items())
+    cap = "" if shortage.allowed_bytes is None else f"{_size(shortage.allowed_bytes)} allowed; "
     return Refusal(
         f"CUDA out of memory. Tried to allocate {wanted}. GPU {device} has a total capacity of "
-        f"{capacity} of which {free} is free. Of the allocated memory {allocated} is allocated by "
-        "PyTorch, and 0 bytes is reserved by PyTorch but unallocated.",
+        f"{capacity} of which {_size(shortage.free_bytes)} is free. {in_use}{cap}Of the allocated "
+        f"memory {allocated} is allocated by PyTorch, and {cached} is reserved by PyTorch but "
+        "unallocated. If reserved but unallocated memory is large try setting "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See "
+        "documentation for Memory Management  (https://docs.pytorch.org/docs/stable/notes/"
+        "cuda.html#optimizing-memory-usage-with-pytorch-cuda-alloc-conf)",
         cause="out-of-memory",
         summary=f"Live tensors hold {allocated} of cuda:{device}'s {capacity}, "
         f"and the next one needs {wanted}.",
         rests_on_guess=rests_on_guess,
+        shortage=shortage,
     )
 
 

@@ -8,7 +8,7 @@ from torchtriage.virtual import abi
 from torchtriage.virtual.addresses import AddressSpace
 from torchtriage.virtual.layout import Layout
 from torchtriage.virtual.listener import NotModelled
-from torchtriage.virtual.memory import Memory
+from torchtriage.virtual.memory import Allocation
 from torchtriage.virtual.values.contents import Contents, View
 
 _CPU = torch.device("cpu")
@@ -19,9 +19,12 @@ _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 class Block:
     """The memory behind one storage."""
 
-    __slots__ = ("address", "contents", "holds_weight", "nbytes", "sized_by_guess")
+    __slots__ = ("address", "allocation", "contents", "holds_weight", "nbytes", "sized_by_guess")
 
-    def __init__(self, address: int, nbytes: int, contents: Contents) -> None:
+    def __init__(
+        self, address: int, nbytes: int, contents: Contents, allocation: Allocation | None = None
+    ) -> None:
+        self.allocation = allocation  # None if it is empty
         self.address = address
         self.nbytes = nbytes
         self.contents = contents
@@ -37,26 +40,27 @@ _blocks: dict[int, Block] = {}
 class _Lease:
     """Dies with the storage, which is how a block is freed."""
 
-    __slots__ = ("_block", "_memory")
+    __slots__ = ("_block",)
 
-    def __init__(self, block: Block, memory: Memory) -> None:
+    def __init__(self, block: Block) -> None:
         self._block = _blocks[block.address] = block
-        self._memory = memory
-        memory.allocate(block.nbytes)
 
     def __del__(self) -> None:
         if _blocks is None:  # the interpreter is shutting down
             return
         block = _blocks.pop(self._block.address)
-        self._memory.free(block.nbytes)
         _addresses.give_back(block.address, block.nbytes)
+        if block.allocation:
+            block.allocation.release()
 
 
-def new_tensor(layout: Layout, device: int, memory: Memory, contents: Contents) -> torch.Tensor:
+def new_tensor(
+    layout: Layout, device: int, allocation: Allocation | None, contents: Contents
+) -> torch.Tensor:
     nbytes = contents.nbytes
-    block = Block(_addresses.take(nbytes), nbytes, contents)
+    block = Block(_addresses.take(nbytes), nbytes, contents, allocation)
     token = torch.empty((), dtype=layout.dtype, device=_CPU)
-    token.lease = _Lease(block, memory)  # type: ignore[attr-defined]
+    token.lease = _Lease(block)  # type: ignore[attr-defined]
     try:
         return abi.tensor_at(block.address, device, layout.shape, layout.stride, token)
     except BufferError:

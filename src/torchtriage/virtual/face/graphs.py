@@ -41,11 +41,13 @@ class CUDAGraph:
     instantiate = enable_debug_mode = debug_dump = register_generator_state = nothing
 
     def __init__(self, keep_graph: bool = False, **options: object) -> None:
-        self._pool: tuple[int, int] | None = None
+        self._pool: MemPool | None = None
 
     def capture_begin(self, pool: tuple[int, int] | None = None, **options: object) -> None:
-        self._pool = pool or _new_pool()
+        self._pool = MemPool()
+        self._pool.id = pool or self._pool.id
         CUDAGraph.capture = ExitStack()
+        CUDAGraph.capture.enter_context(self._pool.in_use(self.machine))
         CUDAGraph.capture.enter_context(_Capture())  # type: ignore[no-untyped-call]
 
     def capture_end(self) -> None:
@@ -67,7 +69,7 @@ class CUDAGraph:
         self._pool = None
 
     def pool(self) -> tuple[int, int] | None:
-        return self._pool
+        return self._pool.id if self._pool else None
 
     def __enter__(self) -> None:
         self.capture_begin()

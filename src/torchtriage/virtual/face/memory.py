@@ -2,63 +2,83 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchtriage.virtual.face.replacing import bind, constant, nothing, replace, stored
+from torchtriage.virtual.allocator import history
+from torchtriage.virtual.allocator.pools import DEFAULT_POOL, PoolId
+from torchtriage.virtual.allocator.statistics import Figure
+from torchtriage.virtual.face.replacing import bind, nothing, replace, stored
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
-
-_BYTE_STATISTICS = ("allocated_bytes", "active_bytes", "requested_bytes", "reserved_bytes")
-_OTHER_STATISTICS = ("allocation", "active", "segment", "inactive_split", "inactive_split_bytes")
-_COUNTERS = (
-    "num_alloc_retries",
-    "num_ooms",
-    "num_oom_rejections",
-    "num_sync_all_streams",
-    "num_device_alloc",
-    "num_device_free",
-)
+    from torchtriage.virtual.memory import Allocation, Memory
 
 
 class MemPool:
-    """Memory is one sum, so a pool is only a name."""
+    """A private pool: its cached memory serves nothing else, and stays as long as the pool does."""
 
     _ids = itertools.count(1)
     allocator_device = None
 
-    def __init__(self, allocator: object = None, **options: bool) -> None:
+    def __init__(self, allocator: object = None, *flags: bool, **options: bool) -> None:
         self.id = (0, next(self._ids))
 
     def use_count(self) -> int:
         return 1
 
     def snapshot(self, **options: bool) -> Any:
-        return torch.cuda.memory_snapshot()
+        return torch.cuda.memory_snapshot(self.id)
+
+    @contextlib.contextmanager
+    def in_use(self, machine: Machine, device: torch.types.Device = None) -> Iterator[None]:
+        memory = machine.memory_of(torch.cuda._utils._get_device_index(device, optional=True))
+        previous = memory.pool_id
+        memory.use_pool(self.id)
+        weakref.finalize(self, memory.release_pool, self.id)
+        try:
+            yield
+        finally:
+            memory.pool_id = previous
 
 
 def install(machine: Machine) -> None:
-    memory = _Memory(machine)
+    cards = _Cards(machine)
+    for names, binding in (
+        (("_cuda_memoryStats", "_accelerator_getDeviceStats"), cards.statistics),
+        (("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"), cards.reset_peaks),
+        (("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"), cards.reset),
+        (("_cuda_emptyCache", "_accelerator_emptyCache"), cards.empty_cache),
+        (
+            (
+                "_cuda_cudaCachingAllocator_set_allocator_settings",
+                "_accelerator_setAllocatorSettings",
+            ),
+            machine.configure_allocator,
+        ),
+    ):
+        bind(machine, **dict.fromkeys(names, binding))
     bind(
         machine,
-        _cuda_memoryStats=memory.statistics,
-        _cuda_resetPeakMemoryStats=memory.reset_peak,
-        _cuda_resetAccumulatedMemoryStats=nothing,
-        _cuda_emptyCache=nothing,
-        _cuda_getMemoryFraction=lambda index: memory.fractions.get(index, 1.0),
-        _cuda_setMemoryFraction=memory.set_fraction,
-        _cuda_getAllocatorBackend=constant("native"),
-        _cuda_memorySnapshot=memory.snapshot,
-        _cuda_record_memory_history=nothing,
-        _cuda_record_memory_history_legacy=nothing,
-        _cuda_isHistoryEnabled=constant(False),
-        _cuda_attach_out_of_memory_observer=nothing,
-        _cuda_cudaCachingAllocator_set_allocator_settings=nothing,
-        _cuda_hostMemoryStats=lambda: {name: _statistic() for name in _BYTE_STATISTICS[:2]},
+        _cuda_getMemoryFraction=cards.fraction,
+        _cuda_setMemoryFraction=lambda fraction, index: cards[index].set_fraction(fraction),
+        _cuda_getAllocatorBackend=lambda: machine.allocator_settings.backend,
+        _cuda_memorySnapshot=cards.snapshot,
+        _cuda_record_memory_history=cards.record_history,
+        _cuda_record_memory_history_legacy=cards.record_history,
+        _cuda_isHistoryEnabled=lambda: cards.recording,
+        _cuda_attach_out_of_memory_observer=machine.out_of_memory_observers.append,
+        _cuda_cudaCachingAllocator_raw_alloc=cards.raw_allocate,
+        _cuda_cudaCachingAllocator_raw_delete=cards.raw_delete,
+        _cuda_hostMemoryStats=lambda: {
+            name: vars(Figure()) for name in ("allocated_bytes", "active_bytes")
+        },
         _cuda_resetPeakHostMemoryStats=nothing,
         _cuda_resetAccumulatedHostMemoryStats=nothing,
         _host_emptyCache=nothing,
@@ -66,77 +86,92 @@ def install(machine: Machine) -> None:
         **stored(
             "_cuda_cudaCachingAllocator_is_enabled", "_cuda_cudaCachingAllocator_enable", True
         ),
+        _accelerator_getAllocatorSettings=cards.settings,
         _accelerator_isAllocatorInitialized=torch.cuda.is_initialized,
-        _accelerator_getDeviceStats=memory.statistics,
-        _accelerator_getMemoryInfo=memory.free_and_total,
-        _accelerator_resetPeakStats=memory.reset_peak,
-        _accelerator_resetAccumulatedStats=nothing,
-        _accelerator_emptyCache=nothing,
+        _accelerator_getMemoryInfo=cards.free_and_total,
         _accelerator_emptyHostCache=nothing,
     )
     replace(
         machine,
-        device_memory_used=memory.used,
-        list_gpu_processes=memory.processes,
+        device_memory_used=cards.used,
+        list_gpu_processes=cards.processes,
         MemPool=MemPool,
-        _cuda_beginAllocateCurrentThreadToPool=nothing,
-        _cuda_endAllocateToPool=nothing,
-        _cuda_releasePool=nothing,
+        use_mem_pool=lambda pool, device=None: pool.in_use(machine, device),
     )
 
 
-class _Memory:
+class _Cards:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self.fractions: dict[int, float] = {}
+        self._raw: dict[int, Allocation] = {}
+        self.recording = False
 
-    def set_fraction(self, fraction: float, index: int) -> None:
-        self.fractions[self._checked(index)] = fraction
-        if fraction < 1:
-            self._machine.listener.assumed(
-                "The script's cap on its share of memory was not enforced."
-            )
+    def __getitem__(self, device: torch.types.Device) -> Memory:
+        return self._machine.memory_of(torch.cuda._utils._get_device_index(device, optional=True))
 
     def statistics(self, index: int) -> dict[str, Any]:
-        memory = self._machine.memory[self._checked(index)]
-        return {
-            **{name: _pools(memory.allocated, memory.peak) for name in _BYTE_STATISTICS},
-            **{name: _pools() for name in _OTHER_STATISTICS},
-            **dict.fromkeys(_COUNTERS, 0),
-            "oversize_allocations": _statistic(),
-            "oversize_segments": _statistic(),
-            "max_split_size": -1,
-        }
+        return self[index].figures()
 
-    def reset_peak(self, index: int) -> None:
-        self._machine.memory[self._checked(index)].reset()
+    def reset_peaks(self, index: int) -> None:
+        self[index].reset()
+
+    def reset(self, index: int) -> None:
+        self[index].reset_totals()
+
+    def empty_cache(self) -> None:
+        for memory in self._machine.memory:
+            memory.empty_cache()
+
+    def settings(self) -> str:
+        self._machine.configure_allocator()
+        return self._machine.allocator_settings.text
+
+    def fraction(self, index: int) -> float:
+        allowed = self[index].segments.allowed
+        return 1.0 if allowed is None else allowed / self[index].capacity
 
     def free_and_total(self, index: int) -> tuple[int, int]:
-        total = torch.cuda.get_device_properties(self._checked(index)).total_memory
-        return max(total - self.used(index), 0), total
+        memory = self[index]
+        memory.open()
+        return memory.free_bytes, memory.capacity
 
     def used(self, device: torch.types.Device = None) -> int:
-        return torch.cuda.memory_reserved(device)
+        return self[device].capacity - self[device].free_bytes
 
     def processes(self, device: torch.types.Device = None) -> str:
-        index = torch.cuda._utils._get_device_index(device, optional=True)
-        used_mib = self.used(index) / 2**20
-        return f"GPU:{index}\nprocess {os.getpid():>10d} uses {used_mib:>12.3f} MB GPU memory"
+        memory = self[device]
+        held = {**memory.driver.others, os.getpid(): memory.context + memory.reserved}
+        lines = [
+            f"process {pid:>10d} uses {nbytes / 2**20:>12.3f} MB GPU memory"
+            for pid, nbytes in held.items()
+            if nbytes
+        ]
+        return "\n".join([f"GPU:{memory.position}", *(lines or ["no processes are running"])])
 
-    def snapshot(self, pool: object) -> dict[str, Any]:
-        self._machine.listener.assumed("Memory snapshots of the virtual card are empty.")
-        traces: list[list[object]] = [[] for _ in self._machine.visible]
-        return {"segments": [], "device_traces": traces, "external_annotations": []}
+    def raw_allocate(self, nbytes: int, stream: int) -> int:
+        if not nbytes:
+            return 0
+        allocation = self._machine.scratch(nbytes, self._machine.current_device())
+        self._raw[allocation.address] = allocation
+        return allocation.address
 
-    def _checked(self, index: int) -> int:
-        with torch.cuda.device(index):
-            return torch.cuda.current_device()
+    def raw_delete(self, address: int) -> None:
+        if address:
+            self._raw.pop(address).release()
 
+    def record_history(self, enabled: str | bool | None, *options: Any) -> None:
+        """Of the options, only the number of entries matters: stacks are always Python's."""
+        self.recording = bool(enabled)
+        most_entries = next(option for option in options if type(option) is int)
+        if not self._machine.keeps_history:
+            for memory in self._machine.all_memory:
+                segments = memory.segments
+                kept = segments.history or history.History(memory, most_entries)
+                segments.history = kept if enabled else None
 
-def _statistic(current: int = 0, peak: int = 0) -> dict[str, int]:
-    return {"current": current, "peak": peak, "allocated": peak, "freed": peak - current}
-
-
-def _pools(current: int = 0, peak: int = 0) -> dict[str, dict[str, int]]:
-    whole = _statistic(current, peak)
-    return {"all": whole, "large_pool": dict(whole), "small_pool": _statistic()}
+    def snapshot(self, asked: tuple[int, ...] | None) -> dict[str, Any]:
+        snapshot = history.snapshot(self._machine.memory)
+        pool: PoolId = (asked[0], asked[1]) if asked else DEFAULT_POOL
+        if pool != DEFAULT_POOL:
+            snapshot["segments"] = [s for s in snapshot["segments"] if s["segment_pool_id"] == pool]
+        return snapshot

@@ -8,22 +8,22 @@ from torchtriage.catalog.cards import Card
 
 _KIB = 1024
 _MIB = 1024 * _KIB
-# From each capability on: threads a multiprocessor, and its shared memory in KiB.
+# From each capability on: a multiprocessor's shared memory.
 # Source: "Technical Specifications per Compute Capability" in the CUDA Programming Guide.
-_MULTIPROCESSORS = {
-    (3, 0): (2048, 48),
-    (5, 0): (2048, 64),
-    (5, 2): (2048, 96),
-    (6, 0): (2048, 64),
-    (6, 1): (2048, 96),
-    (7, 5): (1024, 64),
-    (8, 0): (2048, 164),
-    (8, 6): (1536, 100),
-    (8, 7): (1536, 164),
-    (8, 9): (1536, 100),
-    (9, 0): (2048, 228),
-    (11, 0): (1536, 228),
-    (12, 0): (1536, 100),
+_SHARED_KIB = {
+    (3, 0): 48,
+    (5, 0): 64,
+    (5, 2): 96,
+    (6, 0): 64,
+    (6, 1): 96,
+    (7, 5): 64,
+    (8, 0): 164,
+    (8, 6): 100,
+    (8, 7): 164,
+    (8, 9): 100,
+    (9, 0): 228,
+    (11, 0): 228,
+    (12, 0): 100,
 }
 
 
@@ -54,12 +54,13 @@ class DeviceProperties:
     def __init__(self, card: Card, index: int) -> None:
         self.name = self.gcnArchName = card.name
         self.major, self.minor = card.capability
-        self.total_memory = card.total_mib * _MIB
+        self.total_memory = card.cuda_total_mib * _MIB
         self.multi_processor_count = card.sm_count
         self.uuid = DeviceId(f"{card.name} {index}")
         self.pci_bus_id = index + 1
-        generation = max((c for c in _MULTIPROCESSORS if c <= card.capability), default=(3, 0))
-        self.max_threads_per_multi_processor, shared_kib = _MULTIPROCESSORS[generation]
+        generation = max((c for c in _SHARED_KIB if c <= card.capability), default=(3, 0))
+        self.max_threads_per_multi_processor = card.threads_per_sm
+        shared_kib = _SHARED_KIB[generation]
         self.shared_memory_per_multiprocessor = shared_kib * _KIB
         # From Ampere on, the system keeps 1 KiB of each block's share.
         block_kib = 48 if self.major < 7 else shared_kib if self.major < 8 else shared_kib - 1

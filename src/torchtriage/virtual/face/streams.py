@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import threading
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
@@ -18,26 +20,33 @@ if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
 
 _CUDA = 1  # c10::DeviceType
+_STREAMS_A_PRIORITY = 32  # PyTorch hands these out in turn, so each keeps its cached memory
 _handles = itertools.count(0x1000, 0x10)
 
 
 class _ThreadStreams(threading.local):
     def __init__(self) -> None:
-        self.current: dict[int, int] = {}  # a stream's id for each device; 0 is the default stream
         self.entered: list[tuple[torch.Stream, torch.Stream]] = []
 
 
 _streams = _ThreadStreams()
 
 
+@functools.cache
+def _stream_ids(device: int, priority: int) -> Iterator[int]:
+    return itertools.cycle([next(_handles) for _ in range(_STREAMS_A_PRIORITY)])
+
+
 class Stream(torch._C.Stream):
+    machine: ClassVar[Machine]
     priority = 0
 
     def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Stream:
         if "stream_id" not in identity:
             with torch.cuda.device(device):
                 index = torch.cuda.current_device()
-            identity = {"stream_id": next(_handles), "device_index": index, "device_type": _CUDA}
+            stream_id = next(_stream_ids(index, priority))
+            identity = {"stream_id": stream_id, "device_index": index, "device_type": _CUDA}
         stream = super().__new__(cls, **identity)
         stream.priority = priority
         return stream
@@ -60,7 +69,7 @@ class Stream(torch._C.Stream):
         return True
 
     def synchronize(self) -> None:
-        pass
+        self.machine.synchronize()
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
@@ -131,7 +140,7 @@ class Event(torch._C.Event):
         return True
 
     def synchronize(self) -> None:
-        pass
+        self.machine.synchronize()
 
     def elapsed_time(self, end_event: Event) -> float:  # type: ignore[override]
         if not (self._enable_timing and end_event._enable_timing):
@@ -155,11 +164,11 @@ class Event(torch._C.Event):
 
 def install(machine: Machine) -> None:
     machine.patch(Event, "machine", machine)
-    machine.on_switch_off(_streams.current.clear)
+    machine.patch(Stream, "machine", machine)
     bind(
         machine,
-        _cuda_getCurrentStream=lambda index: (_current_id(index), index, _CUDA),
-        _cuda_getCurrentRawStream=_current_id,
+        _cuda_getCurrentStream=lambda index: (machine.current_stream(index), index, _CUDA),
+        _cuda_getCurrentRawStream=machine.current_stream,
         _cuda_getDefaultStream=lambda index: (0, index, _CUDA),
         _cuda_getStreamFromExternal=lambda pointer, index: (pointer, index, _CUDA),
         _cuda_setStream=_set_stream,
@@ -171,13 +180,9 @@ def install(machine: Machine) -> None:
     machine.patch(torch, "Event", device_aware(torch._C.Event, _generic_event))
 
 
-def _current_id(index: int) -> int:
-    return _streams.current.get(index, 0)
-
-
 def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
     torch.cuda.set_device(device_index)
-    _streams.current[device_index] = stream_id
+    Stream.machine.set_stream(device_index, stream_id)
 
 
 def _use(stream: torch.Stream) -> None:

@@ -1,0 +1,84 @@
+"""The figures of `torch.cuda.memory_stats`. Changes are noted, and added up only when needed."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import accumulate, compress
+from typing import Any
+
+_POOLS = ("all", "small_pool", "large_pool")
+_OF_BLOCKS = (
+    *("allocation", "allocated_bytes", "requested_bytes"),
+    *("inactive_split", "inactive_split_bytes"),
+)
+_EVENTS = (
+    *("num_alloc_retries", "num_ooms", "num_oom_rejections"),
+    *("num_sync_all_streams", "num_device_alloc", "num_device_free"),
+)
+
+
+@dataclass
+class Figure:
+    current: int = 0
+    peak: int = 0
+    allocated: int = 0
+    freed: int = 0
+
+    def change(self, changes: Sequence[int]) -> None:
+        net, gross = sum(changes), sum(map(abs, changes))
+        self.peak = max(self.peak, max(accumulate(changes, initial=self.current)))
+        self.current += net
+        self.allocated += (gross + net) // 2
+        self.freed += (gross - net) // 2
+
+
+class Statistics:
+    def __init__(self) -> None:
+        # Whether the pool is the small one, then the change of each figure in _OF_BLOCKS.
+        self.changes: list[tuple[bool, int, int, int, int, int]] = []
+        self.events: Counter[str] = Counter()
+        self._figures: defaultdict[tuple[str, str], Figure] = defaultdict(Figure)
+
+    def change(self, name: str, small: bool, amount: int) -> None:
+        for pool in ("all", "small_pool" if small else "large_pool"):
+            self._figures[name, pool].change([amount])
+
+    def add_up(self) -> None:
+        if not self.changes:
+            return
+        small, *columns = zip(*self.changes, strict=True)
+        self.changes.clear()
+        large = [not each for each in small]
+        for name, column in zip(_OF_BLOCKS, columns, strict=True):
+            self._figures[name, "all"].change(column)
+            self._figures[name, "small_pool"].change(list(compress(column, small)))
+            self._figures[name, "large_pool"].change(list(compress(column, large)))
+
+    def reset_peaks(self) -> None:
+        self.add_up()
+        for figure in self._figures.values():
+            figure.peak = figure.current
+
+    def reset_totals(self) -> None:
+        self.add_up()
+        self.events.clear()
+        for figure in self._figures.values():
+            figure.allocated = figure.freed = 0
+
+    def as_torch_gives_them(self) -> dict[str, Any]:
+        self.add_up()
+        names = {name: name for name in (*_OF_BLOCKS, "segment", "reserved_bytes")}
+        names.update(active="allocation", active_bytes="allocated_bytes")
+        return {
+            **{
+                name: {pool: dict(vars(self._figures[source, pool])) for pool in _POOLS}
+                for name, source in names.items()
+            },
+            **{
+                name: asdict(self._figures[name, "all"])
+                for name in ("oversize_allocations", "oversize_segments")
+            },
+            **{name: self.events[name] for name in _EVENTS},
+        }
