@@ -25,6 +25,7 @@ from torchtriage.virtual.face import (
     streams,
     triton_kernels,
     weights,
+    workspaces,
 )
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ _PARTS = (
     randomness,
     streams,
     memory,
+    workspaces,
     graphs,
     compilers,
     profiling,

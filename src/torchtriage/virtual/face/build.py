@@ -37,14 +37,6 @@ def install(machine: Machine) -> None:
         _has_cuda=True,
         _has_cudnn=True,
         _is_flash_attention_available=constant(True),
-        _cuda_resetCublasWorkspaceSize=nothing,
-        _cuda_resetCublasLtWorkspaceSize=nothing,
-        **stored("_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit", 10),
-        **stored("_cuda_getCublasWorkspaceSize", "_cuda_setCublasWorkspaceSize", 8_519_680),
-        **stored("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize", 1 << 20),
-        **stored(
-            "_cuda_get_conv_benchmark_empty_cache", "_cudnn_set_conv_benchmark_empty_cache", True
-        ),
         **stored(
             "_get_blas_preferred_backend",
             "_set_blas_preferred_backend",

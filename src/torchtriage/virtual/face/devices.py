@@ -41,7 +41,6 @@ def install(machine: Machine) -> None:
         _cuda_synchronize=nothing,
         _cuda_sleep=nothing,
         _cuda_ipc_collect=nothing,
-        _cuda_clearCublasWorkspaces=nothing,
         **stored("_cuda_get_sync_debug_mode", "_cuda_set_sync_debug_mode", 0),
         _accelerator_getAccelerator=constant(torch.device("cuda")),
         _accelerator_getDeviceIndex=runtime.current,

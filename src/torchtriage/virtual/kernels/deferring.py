@@ -12,6 +12,7 @@ from torchtriage.virtual.kernels.costs import Cost
 from torchtriage.virtual.kernels.operator import Call
 from torchtriage.virtual.kernels.planning import Plan, Slot
 from torchtriage.virtual.kernels.refusing import has_guessed_number
+from torchtriage.virtual.kernels.scratch.recipe import follow
 from torchtriage.virtual.storage import Block, block_of, view_of
 from torchtriage.virtual.values.contents import Contents
 from torchtriage.virtual.values.host import CPU, replace, unobserved
@@ -67,10 +68,13 @@ def allocate(
     contents: list[Contents],
     operands: list[Block | None],
 ) -> list[torch.Tensor]:
-    new = [
-        machine.allocate(stand_in.layout, device, values)
-        for stand_in, values in zip(plan.new, contents, strict=True)
-    ]
+    def make(slot: int) -> torch.Tensor:
+        return machine.allocate(plan.new[slot].layout, device, contents[slot])
+
+    if plan.steps:
+        new = follow(plan.steps, machine, device, make)
+    else:
+        new = [make(slot) for slot in range(len(contents))]
     if any(block and block.sized_by_guess for block in operands) or (
         machine.guessed_numbers and has_guessed_number(machine, call)
     ):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from torchtriage.virtual.kernels import (
     dtypes,
     overlap,
     placement,
+    scratch,
     size_limits,
 )
 from torchtriage.virtual.kernels.operator import Call, Operator, operator_named
@@ -82,6 +84,9 @@ class GenericKernel:
                     plan = plan_from_layouts(call)
             if device is not None:
                 dtypes.warn_of_emulation(self._machine, call, device)
+                if plan:
+                    steps = scratch.steps_of(call, plan, self._machine.memory_of(device).card)
+                    plan = dataclasses.replace(plan, steps=steps)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
         self._plans[key] = device, plan

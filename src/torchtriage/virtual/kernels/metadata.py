@@ -38,7 +38,7 @@ def kernels(machine: Machine) -> dict[str, Callable[..., Any]]:
     return {
         **{name: partial(_view, machine, f"aten::{name}") for name in _VIEWS},
         "_efficientzerotensor": torch.ops.aten.zeros.default,
-        "record_stream": lambda tensor, stream: None,
+        "record_stream": lambda tensor, stream: machine.record_stream(tensor, stream.stream_id),
         "resize_": partial(_resize, machine),
         "set_": partial(_set_empty, machine),
         "set_.source_Storage_storage_offset": partial(_set_storage, machine),

@@ -10,6 +10,7 @@ import torch
 from torchtriage.virtual.kernels import costs, layouts, probing, size_limits
 from torchtriage.virtual.kernels.operator import Call
 from torchtriage.virtual.kernels.refusing import Objection
+from torchtriage.virtual.kernels.scratch.recipe import Steps
 from torchtriage.virtual.layout import Layout
 from torchtriage.virtual.values.host import on_device, replace, tensors_in
 from torchtriage.virtual.values.stand_ins import StandIn, stand_in_for
@@ -36,6 +37,7 @@ class Plan:
     overwritten: frozenset[int]  # written without being read
     cost: costs.Cost
     selected: frozenset[int] | None  # see `costs.selected_operands`
+    steps: Steps = ()  # if the real kernel does more than allocate `new`, in order
 
 
 class NeedsValues(Exception):
