@@ -12,12 +12,12 @@ from torchtriage.guest.imports import after_import
 from torchtriage.guest.protection import libraries, origins, python_calls, shell, trackers
 from torchtriage.guest.protection.journal import Journal
 from torchtriage.guest.protection.overlay import Overlay
-from torchtriage.guest.protection.settling import settle
+from torchtriage.guest.protection.settling import has_changed_files, repeat, settle
 from torchtriage.guest.protection.watch import Watch
 from torchtriage.guest.records import Records
 from torchtriage.guest.settings import Settings
 
-__all__ = ["Watch", "install", "settle"]
+__all__ = ["Watch", "has_changed_files", "install", "repeat", "settle"]
 
 
 def install(settings: Settings, records: Records) -> None:

@@ -30,6 +30,8 @@ class Journal:
         self.card_used_at: float | None = None
         # Older folders that are known to be reached through no link and no diversion.
         self.plain_folders: set[str] = set()
+        # In a repeat, which keeps no file: what the first rehearsal made, and this must not see.
+        self.hidden: list[str] | None = None
 
     def forget_lock(self) -> None:
         """A fork may inherit it from a thread that the child does not have."""
@@ -80,5 +82,8 @@ class Journal:
             self.diversions[subject] = self.diversions.get(subject, 0) + 1
         elif kind == "link":
             self.linked_inodes.add(subject)
+        elif kind == "repeat":
+            self.created, self.diverted, self.hidden = {}, dict.fromkeys(subject), subject
+            self.linked_inodes, self.plain_folders, self.card_used_at = set(), set(), None
         elif kind == "card" and self.card_used_at is None:
             self.card_used_at = subject

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import stat
 from collections.abc import Iterable
 
@@ -14,7 +15,7 @@ _CACHE_VARIABLES = (
     *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE"),
     *("TRANSFORMERS_CACHE", "TORCH_HOME", "PYTHONPYCACHEPREFIX", "MPLCONFIGDIR"),
 )
-_CACHE_NAMES = {".cache", "__pycache__"}
+_CACHE_FOLDER = re.compile(r"/(\.cache|__pycache__|torchinductor_[^/]*)(/|$)")
 
 
 def settle(scratch: str) -> list[tuple[str, str]]:
@@ -30,6 +31,9 @@ def settle(scratch: str) -> list[tuple[str, str]]:
         if path not in aliases
     }
     doomed = aliases | checkpoints.made_up(candidates, folders, journal.card_used_at)
+    keeps_nothing = journal.hidden is not None and not _downloaded(files)
+    if keeps_nothing:
+        doomed |= {path for path in files if not _is_in_cache(path)}
     actions = dict.fromkeys(files, "created")
     for path in doomed:
         with contextlib.suppress(OSError):
@@ -40,7 +44,7 @@ def settle(scratch: str) -> list[tuple[str, str]]:
         with contextlib.suppress(OSError):
             os.unlink(path)
         del actions[path]
-    _remove_emptied(folders, doomed | leftovers)
+    _remove_emptied(folders, doomed | leftovers, all_empty=keeps_nothing)
     for path, location in journal.diverted.items():
         if path in files:
             continue
@@ -53,6 +57,33 @@ def settle(scratch: str) -> list[tuple[str, str]]:
         for path, action in actions.items()
         if action == "discarded" or not _is_in_cache(path)
     )
+
+
+def repeat(scratch: str) -> None:
+    """After `settle`: the command's next run finds the files as its first did, and keeps none."""
+    journal = Journal(scratch)
+    journal.refresh()
+    files, folders = _new_paths(journal)
+    if _downloaded(files):
+        journal.append("repeat", [])
+    elif journal.hidden is None:
+        journal.append("repeat", [path for path in (*files, *folders) if not _is_in_cache(path)])
+    else:
+        journal.append("repeat", journal.hidden)
+
+
+def has_changed_files(scratch: str) -> bool:
+    """Whether this run has, so far. Caches do not count."""
+    journal = Journal(scratch)
+    journal.refresh()
+    diverted = journal.diverted.items() ^ dict.fromkeys(journal.hidden or ()).items()
+    changed = [*filter(disk.status, journal.created), *(path for path, _ in diverted)]
+    return not all(map(_is_in_cache, changed))
+
+
+def _downloaded(files: dict[str, str]) -> bool:
+    """Such a run keeps its files in sight: a download is of no use without what it unpacked."""
+    return any(origin == DOWNLOADED and not _is_in_cache(path) for path, origin in files.items())
 
 
 def _new_paths(journal: Journal) -> tuple[dict[str, str], set[str]]:
@@ -81,11 +112,12 @@ def _is_plumbing(path: str) -> bool:
     return is_socket or path.startswith(("/dev/shm/torch_", "/dev/shm/sem."))
 
 
-def _remove_emptied(folders: Iterable[str], removed: Iterable[str]) -> None:
+def _remove_emptied(folders: Iterable[str], removed: Iterable[str], all_empty: bool) -> None:
     """Scripts take the mere presence of a checkpoint's folder as a reason to resume."""
     emptied = {os.path.dirname(path) for path in removed}
     for folder in sorted(folders, reverse=True):
-        if folder in emptied or checkpoints.is_named_for_checkpoints(folder):
+        unwanted = all_empty and not _is_in_cache(folder)
+        if unwanted or folder in emptied or checkpoints.is_named_for_checkpoints(folder):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
                 emptied.add(os.path.dirname(folder))
@@ -93,7 +125,7 @@ def _remove_emptied(folders: Iterable[str], removed: Iterable[str]) -> None:
 
 def _is_in_cache(path: str) -> bool:
     named = (os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name))
-    return bool(_CACHE_NAMES.intersection(path.split("/"))) or any(
+    return bool(_CACHE_FOLDER.search(path)) or any(
         disk.is_within(path, os.path.realpath(folder)) for folder in named
     )
 
