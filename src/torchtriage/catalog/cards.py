@@ -9,6 +9,9 @@ from torchtriage.catalog.tables import Version, rows, version
 _BRANDS = {"nvidia", "geforce", "tesla", "gpu", "generation", "edition"}
 # These words make another card, not a variant of the same one.
 _MODEL_WORDS = {"ti", "super", "laptop", "ada", "pro"}
+# docs/allocator.md compares these rules with measurements.
+_DRIVER_SHARE = 0.003
+_CONTEXT_BYTES_A_THREAD = 1880
 
 
 @dataclass(frozen=True)
@@ -19,11 +22,20 @@ class Card:
     sm_count: int
     commonest_variant: bool
     fp32_tflops: float | None = None
+    driver_mib: int | None = None  # where it has been measured
 
     @property
     def cuda_total_mib(self) -> int:
         """What CUDA programs see: NVML's total, less what the driver keeps for itself."""
-        return self.total_mib
+        if self.driver_mib is not None:
+            return self.total_mib - self.driver_mib
+        fixed = 50 if self.capability < (7, 0) else 180 if self.capability < (7, 5) else 350
+        return self.total_mib - fixed - round(self.total_mib * _DRIVER_SHARE)
+
+    @property
+    def context_mib(self) -> int:
+        """An idle CUDA context: mostly a stack for every thread that can be resident at once."""
+        return 30 + (self.sm_count * self.threads_per_sm * _CONTEXT_BYTES_A_THREAD >> 20)
 
     @property
     def threads_per_sm(self) -> int:
@@ -43,6 +55,7 @@ def all_cards() -> tuple[Card, ...]:
             int(row["sm_count"]),
             row["default"] == "yes",
             float(row["fp32_tflops"]) if row["fp32_tflops"] else None,
+            int(row["driver_mib"]) if row["driver_mib"] else None,
         )
         for row in rows("gpus")
     )

@@ -5,10 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from torchtriage.catalog.cards import Card
-from torchtriage.virtual.allocator import context
 from torchtriage.virtual.allocator.caching import Allocation, Allocator, Watcher
 from torchtriage.virtual.allocator.driver import Driver, Tenants
-from torchtriage.virtual.allocator.settings import Settings
+from torchtriage.virtual.allocator.settings import MIB, Settings
 from torchtriage.virtual.listener import Shortage, Usage
 
 __all__ = ["Allocation", "Memory", "Watcher"]
@@ -26,7 +25,7 @@ class Memory(Allocator):
         """Processes that are given the same `shared` folder see each other's use of the card."""
         self.card = card
         self.position = position
-        self.capacity = card.cuda_total_mib << 20
+        self.capacity = card.cuda_total_mib * MIB
         tenants = Tenants(shared / str(position)) if shared else None
         self.driver = Driver(self.capacity, rising, tenants)
         self._libraries: set[str] = set()
@@ -56,13 +55,13 @@ class Memory(Allocator):
     def open(self) -> None:
         """Makes the process's context on the card, if it has none."""
         if not self.driver.context:
-            self.driver.grow_context(context.context_bytes(self.card))
+            self.driver.grow_context(self.card.context_mib * MIB)
 
     def load(self, library: str) -> None:
         if library not in self._libraries:
             self._libraries.add(library)
             self.open()
-            self.driver.grow_context(context.library_bytes(library))
+            self.driver.grow_context(_library_mib(library, self.card) * MIB)
 
     def set_fraction(self, fraction: float) -> None:
         self.segments.allowed = int(fraction * self.capacity) if fraction < 1 else None
@@ -93,3 +92,11 @@ class Memory(Allocator):
             allowed_bytes=self.segments.allowed,
             largest_cached_bytes=self.largest_cached(),
         )
+
+
+def _library_mib(library: str, card: Card) -> int:
+    """What a library loads when it is first used. docs/allocator.md has the sources."""
+    has_nvlink = "SXM" in card.name or (card.capability[0] in (9, 10) and "PCIe" not in card.name)
+    return {"cublas": card.context_mib // 5, "cudnn": 4, "nccl": 544 if has_nvlink else 100}[
+        library
+    ]

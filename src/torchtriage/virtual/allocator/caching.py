@@ -96,7 +96,7 @@ class Allocator:
                 pieces, piece_bytes = (0, 0) if was_whole else (-1, -size)
             if span.segment.expandable:
                 pieces = piece_bytes = 0
-            self.statistics.changes.append((small, 1, size, nbytes, pieces, piece_bytes))
+            self.statistics.changes.append((small, 1, size, 1, size, nbytes, pieces, piece_bytes))
             if size >= settings.max_split:
                 self.statistics.change("oversize_allocations", small, 1)
             allocation = Allocation(self, span, nbytes, label)
@@ -117,6 +117,8 @@ class Allocator:
         if self.segments.history:
             self.segments.history.freed(allocation)
         if allocation.shared:
+            small = allocation.span.segment.pool.small
+            self.statistics.changes.append((small, -1, -allocation.size, 0, 0, 0, 0, 0))
             self._in_flight.append((self.operations + _QUEUED_LAUNCHES, allocation))
         else:
             self._freed.append(allocation)
@@ -150,11 +152,6 @@ class Allocator:
         with self._lock:
             self._reclaim()
             figures = self.statistics.as_torch_gives_them()
-            for _, waiting in list(self._in_flight):  # still active, but no longer allocated
-                for name, amount in (("allocation", 1), ("allocated_bytes", waiting.size)):
-                    for pool in ("all", "small_pool" if waiting.size <= MIB else "large_pool"):
-                        figures[name][pool]["current"] -= amount
-                        figures[name][pool]["freed"] += amount
         limit = self.settings.max_split
         return {**figures, "max_split_size": -1 if limit == math.inf else limit}
 
@@ -221,8 +218,9 @@ class Allocator:
                 pieces = piece_bytes = 0
             elif span.before is None and span.after is None:
                 pieces, piece_bytes = pieces - 1, size - span.size
+            blocks, nbytes = (0, 0) if allocation.shared else (-1, -size)
             statistics.changes.append(
-                (pool.small, -1, -size, -allocation.requested, pieces, piece_bytes)
+                (pool.small, blocks, nbytes, -1, -size, -allocation.requested, pieces, piece_bytes)
             )
             if size >= self.settings.max_split:
                 statistics.change("oversize_allocations", pool.small, -1)

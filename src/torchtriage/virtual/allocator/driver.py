@@ -42,7 +42,7 @@ class Driver:
         self.context = 0
         self.reserved = 0
         self.highest_reserved = 0
-        self._rising = rising
+        self.rising = rising
         self._edge = _FIRST_ADDRESS
         self._tenants = tenants
 
@@ -71,8 +71,8 @@ class Driver:
         self._publish()
 
     def address_for(self, nbytes: int) -> int:
-        self._edge += nbytes if self._rising else -nbytes
-        return self._edge - nbytes if self._rising else self._edge
+        self._edge += nbytes if self.rising else -nbytes
+        return self._edge - nbytes if self.rising else self._edge
 
     def _publish(self) -> None:
         if self._tenants:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import accumulate, compress
 from typing import Any
 
 _POOLS = ("all", "small_pool", "large_pool")
 _OF_BLOCKS = (
-    *("allocation", "allocated_bytes", "requested_bytes"),
+    *("allocation", "allocated_bytes"),
+    *("active", "active_bytes", "requested_bytes"),  # until no stream uses the block
     *("inactive_split", "inactive_split_bytes"),
 )
 _EVENTS = (
@@ -37,7 +38,7 @@ class Figure:
 class Statistics:
     def __init__(self) -> None:
         # Whether the pool is the small one, then the change of each figure in _OF_BLOCKS.
-        self.changes: list[tuple[bool, int, int, int, int, int]] = []
+        self.changes: list[tuple[int, ...]] = []
         self.events: Counter[str] = Counter()
         self._figures: defaultdict[tuple[str, str], Figure] = defaultdict(Figure)
 
@@ -46,10 +47,11 @@ class Statistics:
             self._figures[name, pool].change([amount])
 
     def add_up(self) -> None:
-        if not self.changes:
+        changes = self.changes[:]
+        if not changes:
             return
-        small, *columns = zip(*self.changes, strict=True)
-        self.changes.clear()
+        del self.changes[: len(changes)]  # a finalizer may have added one since
+        small, *columns = zip(*changes, strict=True)
         large = [not each for each in small]
         for name, column in zip(_OF_BLOCKS, columns, strict=True):
             self._figures[name, "all"].change(column)
@@ -69,15 +71,13 @@ class Statistics:
 
     def as_torch_gives_them(self) -> dict[str, Any]:
         self.add_up()
-        names = {name: name for name in (*_OF_BLOCKS, "segment", "reserved_bytes")}
-        names.update(active="allocation", active_bytes="allocated_bytes")
         return {
             **{
-                name: {pool: dict(vars(self._figures[source, pool])) for pool in _POOLS}
-                for name, source in names.items()
+                name: {pool: vars(self._figures[name, pool]).copy() for pool in _POOLS}
+                for name in (*_OF_BLOCKS, "segment", "reserved_bytes")
             },
             **{
-                name: asdict(self._figures[name, "all"])
+                name: vars(self._figures[name, "all"]).copy()
                 for name in ("oversize_allocations", "oversize_segments")
             },
             **{name: self.events[name] for name in _EVENTS},

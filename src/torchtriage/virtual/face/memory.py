@@ -18,7 +18,7 @@ from torchtriage.virtual.face.replacing import bind, nothing, replace, stored
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
-    from torchtriage.virtual.memory import Allocation, Memory
+    from torchtriage.virtual.memory import Memory
 
 
 class MemPool:
@@ -74,8 +74,6 @@ def install(machine: Machine) -> None:
         _cuda_record_memory_history_legacy=cards.record_history,
         _cuda_isHistoryEnabled=lambda: cards.recording,
         _cuda_attach_out_of_memory_observer=machine.out_of_memory_observers.append,
-        _cuda_cudaCachingAllocator_raw_alloc=cards.raw_allocate,
-        _cuda_cudaCachingAllocator_raw_delete=cards.raw_delete,
         _cuda_hostMemoryStats=lambda: {
             name: vars(Figure()) for name in ("allocated_bytes", "active_bytes")
         },
@@ -103,7 +101,6 @@ def install(machine: Machine) -> None:
 class _Cards:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._raw: dict[int, Allocation] = {}
         self.recording = False
 
     def __getitem__(self, device: torch.types.Device) -> Memory:
@@ -147,17 +144,6 @@ class _Cards:
             if nbytes
         ]
         return "\n".join([f"GPU:{memory.position}", *(lines or ["no processes are running"])])
-
-    def raw_allocate(self, nbytes: int, stream: int) -> int:
-        if not nbytes:
-            return 0
-        allocation = self._machine.scratch(nbytes, self._machine.current_device())
-        self._raw[allocation.address] = allocation
-        return allocation.address
-
-    def raw_delete(self, address: int) -> None:
-        if address:
-            self._raw.pop(address).release()
 
     def record_history(self, enabled: str | bool | None, *options: Any) -> None:
         """Of the options, only the number of entries matters: stacks are always Python's."""
