@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from torchtriage.virtual.face.properties import DeviceProperties
+from torchtriage.catalog.cards import Card
 from torchtriage.virtual.kernels.operator import Call
 from torchtriage.virtual.kernels.scratch.recipe import (
     INDEX_BYTES,
@@ -40,7 +40,7 @@ def reduce(recipe: Recipe, layout: Layout, dims: Sequence[int], state_bytes: int
     ):
         longest = max(reduced + kept, key=lambda extent: (extent[0] - 1) * extent[1])
         longest[0] = ceil_div(longest[0], 2)
-    states, counters = _meeting_place(DeviceProperties(recipe.card, 0), reduced, kept)
+    states, counters = _meeting_place(recipe.card, reduced, kept)
     recipe.briefly(states * (state_bytes or accumulator_bytes(layout.dtype)), counters * 4)
 
 
@@ -55,9 +55,7 @@ def _merged(layout: Layout, axes: list[int]) -> list[list[int]]:
     return extents
 
 
-def _meeting_place(
-    card: DeviceProperties, reduced: list[list[int]], kept: list[list[int]]
-) -> tuple[int, int]:
+def _meeting_place(card: Card, reduced: list[list[int]], kept: list[list[int]]) -> tuple[int, int]:
     """How many partial results and counters there are, if several blocks share each output."""
     inputs, outputs = (math.prod(size for size, _ in extents) for extents in (reduced, kept))
     along_memory = not kept or reduced[0][1] < kept[0][1]
@@ -71,8 +69,8 @@ def _meeting_place(
             vector = math.gcd(_VECTOR, kept[0][0], *[step for _, step in reduced + kept[1:]])
         width, height = _block(outputs // vector, inputs, vector)
         values, blocks = ceil_div(inputs, height), ceil_div(outputs // vector, width)
-    resident = card.max_threads_per_multi_processor // (width * height)
-    wanted_blocks = card.multi_processor_count * resident
+    resident = card.threads_per_sm // (width * height)
+    wanted_blocks = card.sm_count * resident
     if values < _MOST_VALUES or blocks > wanted_blocks:
         return 0, 0
     sharers = min(ceil_div(wanted_blocks, blocks), ceil_div(values, _FEWEST_VALUES))
