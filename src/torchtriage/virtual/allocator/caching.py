@@ -9,7 +9,7 @@ from collections import deque
 from typing import Any, Protocol
 
 from torchtriage.virtual.allocator.driver import Driver
-from torchtriage.virtual.allocator.pools import DEFAULT_POOL, Pool, PoolId, Span
+from torchtriage.virtual.allocator.pools import DEFAULT_POOL, Pool, Span
 from torchtriage.virtual.allocator.segments import Segments
 from torchtriage.virtual.allocator.settings import MIB, Settings
 
@@ -226,14 +226,6 @@ class Allocator:
                 statistics.change("oversize_allocations", pool.small, -1)
         if len(statistics.changes) > _MOST_NOTED_CHANGES:
             statistics.add_up()
-
-    def use_pool(self, pool_id: PoolId) -> None:
-        """Later requests go to a private pool, whose cache stays until `release_pool`."""
-        self.pool_id = pool_id
-        self.segments.pool_users[pool_id] += 1
-
-    def release_pool(self, pool_id: PoolId) -> None:
-        self.segments.pool_users[pool_id] -= 1
 
 
 def _past_expandable(free: list[tuple[int, int, Span]], index: int, enabled: bool) -> int:

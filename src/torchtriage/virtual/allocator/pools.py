@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
 
 PoolId = tuple[int, int]
 DEFAULT_POOL: PoolId = (0, 0)
+# A private pool keeps its cache for as long as its owner, a MemPool, lives.
+pool_owners: WeakValueDictionary[PoolId, Any] = WeakValueDictionary()
 
 
 @dataclass(eq=False)

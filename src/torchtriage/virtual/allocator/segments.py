@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections import Counter
 from typing import TYPE_CHECKING
 
 from torchtriage.virtual.allocator.driver import Driver
-from torchtriage.virtual.allocator.pools import DEFAULT_POOL, Pool, PoolId, Segment, Span
+from torchtriage.virtual.allocator.pools import (
+    DEFAULT_POOL,
+    Pool,
+    PoolId,
+    Segment,
+    Span,
+    pool_owners,
+)
 from torchtriage.virtual.allocator.settings import MIB, Settings, round_up
 from torchtriage.virtual.allocator.statistics import Statistics
 
@@ -28,7 +34,6 @@ class Segments:
         self.statistics = Statistics()
         self.history: History | None = None
         self.pools = _Pools()
-        self.pool_users: Counter[PoolId] = Counter()
         self.pages: dict[int, Segment] = {}  # all that is reserved, by address
         self.allowed: int | None = None  # by the process's memory fraction
         self.large_requests = 0  # the clock by which cached segments age
@@ -56,7 +61,7 @@ class Segments:
 
     def release_all(self) -> None:
         for pool in sorted(self.pools.values(), key=lambda pool: pool.small):
-            if pool.id == DEFAULT_POOL or not self.pool_users[pool.id]:
+            if pool.id not in pool_owners:
                 for _, _, span in list(pool.free):
                     if span.segment.expandable:
                         self._unmap(span)

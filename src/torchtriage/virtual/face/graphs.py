@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchtriage.virtual.allocator.pools import pool_owners
 from torchtriage.virtual.face.memory import MemPool
 from torchtriage.virtual.face.operators import refuse
 from torchtriage.virtual.face.replacing import beyond_us, bind, nothing, replace
@@ -45,9 +46,11 @@ class CUDAGraph:
 
     def capture_begin(self, pool: tuple[int, int] | None = None, **options: object) -> None:
         self._pool = MemPool()
-        self._pool.id = pool or self._pool.id
+        if pool:
+            self._pool.id = pool
+            self._pool = pool_owners.setdefault(pool, self._pool)
         CUDAGraph.capture = ExitStack()
-        CUDAGraph.capture.enter_context(self._pool.in_use(self.machine))
+        CUDAGraph.capture.enter_context(torch.cuda.use_mem_pool(cast(Any, self._pool)))
         CUDAGraph.capture.enter_context(_Capture())  # type: ignore[no-untyped-call]
 
     def capture_end(self) -> None:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-import weakref
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchtriage.virtual.allocator import history
-from torchtriage.virtual.allocator.pools import DEFAULT_POOL, PoolId
+from torchtriage.virtual.allocator.pools import DEFAULT_POOL, PoolId, pool_owners
 from torchtriage.virtual.allocator.statistics import Figure
 from torchtriage.virtual.face.replacing import bind, nothing, replace, stored
 
@@ -29,23 +26,13 @@ class MemPool:
 
     def __init__(self, allocator: object = None, *flags: bool, **options: bool) -> None:
         self.id = (0, next(self._ids))
+        pool_owners[self.id] = self
 
     def use_count(self) -> int:
         return 1
 
     def snapshot(self, **options: bool) -> Any:
         return torch.cuda.memory_snapshot(self.id)
-
-    @contextlib.contextmanager
-    def in_use(self, machine: Machine, device: torch.types.Device = None) -> Iterator[None]:
-        memory = machine.memory_of(torch.cuda._utils._get_device_index(device, optional=True))
-        previous = memory.pool_id
-        memory.use_pool(self.id)
-        weakref.finalize(self, memory.release_pool, self.id)
-        try:
-            yield
-        finally:
-            memory.pool_id = previous
 
 
 def install(machine: Machine) -> None:
@@ -94,7 +81,9 @@ def install(machine: Machine) -> None:
         device_memory_used=cards.used,
         list_gpu_processes=cards.processes,
         MemPool=MemPool,
-        use_mem_pool=lambda pool, device=None: pool.in_use(machine, device),
+        _cuda_beginAllocateCurrentThreadToPool=cards.use_pool,
+        _cuda_endAllocateToPool=lambda index, pool: cards.use_pool(index, DEFAULT_POOL),
+        _cuda_releasePool=nothing,
     )
 
 
@@ -118,6 +107,9 @@ class _Cards:
     def empty_cache(self) -> None:
         for memory in self._machine.memory:
             memory.empty_cache()
+
+    def use_pool(self, index: int, pool: PoolId) -> None:
+        self[index].pool_id = pool
 
     def settings(self) -> str:
         self._machine.configure_allocator()
