@@ -7,10 +7,10 @@ import pytest
 from nvml_stand_in import Card, StandIn, uuid
 
 from torchtriage.evidence import GIB, MIB
-from torchtriage.evidence.machine import XidEvent
+from torchtriage.evidence.machine import NO_LIBRARY, NO_MIG_INSTANCE, XidEvent
 from torchtriage.machine import this_machines_cards
 from torchtriage.machine.host import read_host
-from torchtriage.machine.nvml import NO_LIBRARY, NO_MIG_INSTANCE, Nvml
+from torchtriage.machine.nvml import Nvml
 from torchtriage.machine.visibility import order_is_certain, visible
 
 SLOW = Card("NVIDIA GeForce GTX 1070", (6, 1), 8192)

@@ -1,12 +1,14 @@
 """PyTorch's official builds, and which cards and drivers they run on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
 from torchtriage.catalog.tables import Version, dotted, rows, version
 
 # Jetson boards run only code that was compiled for them.
-_JETSON_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
+JETSON_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
+ARM_ONLY_CAPABILITIES = JETSON_CAPABILITIES | {(11, 0), (12, 1)}
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Build:
     cuda: Version
     architectures: tuple[Version, ...]
     torchvision: Version
+    pythons: tuple[Version, Version]  # the oldest and the newest
+    only_planned: bool  # announced, but never seen
 
     def runs_on(self, capability: Version) -> bool:
         return has_code_for(self.architectures, capability)
@@ -35,6 +39,8 @@ class Toolkit:
     cuda: Version
     linux_driver: Version  # the oldest that works, minor-version compatibility included
     windows_driver: Version
+    branch: int  # of the driver that was released with it
+    capabilities: tuple[Version, Version]  # the oldest and the newest that it compiles for
 
     def oldest_driver(self, windows: bool) -> Version:
         return self.windows_driver if windows else self.linux_driver
@@ -51,6 +57,8 @@ def all_builds() -> tuple[Build, ...]:
             version(row["cuda"]),
             tuple(map(version, row["archs_linux_x86_64_wheel"].split(";"))),
             version(row["torchvision"]),
+            (version(row["python_min"]), version(row["python_max"])),
+            "cuda_variant" in row["recalled_fields"].split(";"),
         )
         for row in rows("torch_builds")
     )
@@ -63,18 +71,40 @@ def _toolkits() -> dict[Version, Toolkit]:
             version(row["cuda"]),
             version(row["minor_compat_linux"] or row["min_linux_driver"]),
             version(row["minor_compat_windows"] or row["min_windows_driver"]),
+            version(row["min_linux_driver"])[0],
+            (version(row["min_cc"]), version(row["max_cc"])),
         )
         for row in rows("cuda_drivers")
     }
 
 
 def toolkit(cuda: Version) -> Toolkit | None:
-    return _toolkits().get(cuda[:2])
+    """An unlisted release from 11 on asks of the driver what the one before it does."""
+    earlier = [known for known in _toolkits() if (11,) <= known <= cuda and known[0] == cuda[0]]
+    return _toolkits().get(max(earlier, default=cuda[:2]))
+
+
+def newest_driver_branch() -> int:
+    return max(kit.branch for kit in _toolkits().values())
+
+
+def first_driver_branch(capability: Version) -> int:
+    """Earlier drivers do not know this generation of cards. 0 if the catalog does not either."""
+    kits = _toolkits().values()
+    if capability <= min(kit.capabilities[1] for kit in kits):
+        return 0
+    return min((kit.branch for kit in kits if capability <= kit.capabilities[1]), default=0)
+
+
+def last_driver_branch(capability: Version) -> int | None:
+    """Later drivers have dropped this generation of cards."""
+    retired = (row for row in rows("retired_cards") if capability < version(row["before_cc"]))
+    return min((int(row["last_driver_branch"]) for row in retired), default=None)
 
 
 def has_code_for(architectures: tuple[Version, ...], capability: Version) -> bool:
     """Code for X.y runs on X.z when z >= y. PTX does not count: cuDNN and cuBLAS lack it."""
-    if capability in _JETSON_CAPABILITIES:
+    if capability in JETSON_CAPABILITIES:
         return capability in architectures
     return any(built[0] == capability[0] and built <= capability for built in architectures)
 
@@ -90,7 +120,10 @@ def newest_cuda_for_driver(driver: Version, windows: bool) -> Version:
 
 
 def best_build(
-    capabilities: list[Version], driver_cuda: Version = (), torch: Version = ()
+    capabilities: list[Version],
+    driver_cuda: Version = (),
+    torch: Version = (),
+    among: Iterable[Build] | None = None,
 ) -> Build | None:
     """The build to install: the present torch if it has one that fits, else the newest.
 
@@ -98,8 +131,9 @@ def best_build(
     """
     fitting = [
         build
-        for build in all_builds()
-        if all(map(build.runs_on, capabilities))
+        for build in (all_builds() if among is None else among)
+        if not build.only_planned
+        and all(map(build.runs_on, capabilities))
         and (not driver_cuda or driver_runs(driver_cuda, build.cuda))
     ]
     fitting.sort(key=lambda build: build.cuda)

@@ -26,6 +26,7 @@ class KnownBug:
     cuda: Span
     capabilities: tuple[Version, ...]
     platform: str
+    breaks_every_job: bool
     summary: str
     fix: str
     source: str
@@ -52,6 +53,7 @@ def known_bugs() -> tuple[KnownBug, ...]:
             Span.between(row["cuda_from"], row["cuda_before"]),
             tuple(version(text) for text in row["capability"].split(";") if text),
             row["platform"],
+            row["breaks_every_job"] == "yes",
             row["summary"],
             row["fix"],
             row["source"].split(" | ")[0],

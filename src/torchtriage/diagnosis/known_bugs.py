@@ -28,7 +28,7 @@ def fitting_bug(incident: Incident) -> BugMatch | None:
             continue
         if not re.search(bug.context, stack.describe(incident.frames), re.IGNORECASE):
             continue
-        conditions = _conditions(bug, incident.setup)
+        conditions = conditions_of(bug, incident.setup)
         if False not in conditions:
             matches.append(_match(bug, conditions, incident))
     return max(matches, key=lambda match: match.clue.factor, default=None)
@@ -51,7 +51,7 @@ def _match(bug: KnownBug, conditions: list[bool | None], incident: Incident) -> 
     return BugMatch(bug, clue, shown=factor >= STRONG)
 
 
-def _conditions(bug: KnownBug, setup: Setup) -> list[bool | None]:
+def conditions_of(bug: KnownBug, setup: Setup) -> list[bool | None]:
     """For each condition of the bug: whether it holds, or None if the log does not say."""
     conditions: list[bool | None] = []
     if bug.torch != Span():

@@ -4,6 +4,11 @@ from dataclasses import dataclass
 
 from torchtriage.evidence import Observation
 
+# The problems that rules ask about.
+NO_LIBRARY = "NVML Shared Library Not Found"
+VERSION_MISMATCH = "Driver/library version mismatch"
+NO_MIG_INSTANCE = "MIG is on, and the card has no instance"
+
 
 @dataclass(frozen=True)
 class Driver(Observation):
@@ -53,6 +58,10 @@ class GpuState(Observation):
     foreign_pids: bool = False  # the holders' pids are the host's, and we are in a container
     problem: str = ""  # why it has stopped answering
 
+    @property
+    def computing(self) -> list[Holder]:
+        return [holder for holder in self.holders or () if not holder.graphics]
+
 
 @dataclass(frozen=True)
 class XidEvent(Observation):
@@ -71,3 +80,14 @@ class Host(Observation):
     shm_free_bytes: int | None = None
     commit_limit_bytes: int | None = None  # Windows: RAM plus page file
     committed_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Surroundings(Observation):
+    system: str  # "linux", "windows" or "macos"
+    visible: tuple[str, ...]  # the UUIDs of the cards that a job gets, in CUDA's order
+    visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES
+    slurm: str = ""  # "login" or "job"
+    container: bool = False
+    card_on_bus: bool | None = None  # whether PCI lists an NVIDIA card, with or without a driver
+    described: bool = False  # the user typed this machine in; nothing was measured

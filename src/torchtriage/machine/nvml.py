@@ -10,10 +10,16 @@ from typing import Any
 import psutil
 import pynvml  # type: ignore[import-untyped]
 
-from torchtriage.evidence.machine import Driver, Gpu, GpuState, Holder, XidEvent
-
-NO_LIBRARY = "NVML Shared Library Not Found"
-NO_MIG_INSTANCE = "MIG is on, and the card has no instance"
+from torchtriage.evidence.machine import (
+    NO_LIBRARY,
+    NO_MIG_INSTANCE,
+    VERSION_MISMATCH,
+    Driver,
+    Gpu,
+    GpuState,
+    Holder,
+    XidEvent,
+)
 
 _COMPUTE_MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _THROTTLE_BITS = {"heat": 0x20 | 0x40, "power supply": 0x80}
@@ -144,10 +150,10 @@ def _address(handle: Any) -> int | None:
 
 
 def _words(error: Any) -> str:
-    # nvidia-smi's wording, which is the one that people search for.
-    if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-        return "Driver/library version mismatch"
-    return str(error)
+    return {
+        pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: NO_LIBRARY,
+        pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: VERSION_MISMATCH,
+    }.get(error.value) or str(error)
 
 
 def _is_wddm(handle: Any) -> bool:

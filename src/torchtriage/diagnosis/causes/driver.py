@@ -18,6 +18,19 @@ from torchtriage.diagnosis.signature import Role, Signature
 from torchtriage.diagnosis.stack import Phase
 
 _NO_CARD = (disguises.NO_GPU_VISIBLE, disguises.CUDA_UNAVAILABLE)
+MISMATCHED_DRIVER = Signature(
+    """
+    Driver/library version mismatch
+    NVRM: API mismatch
+    unsupported display driver / cuda driver combination
+    """,
+    says="The driver's libraries and its kernel module are of different versions.",
+    fixes=(
+        "Reboot: the driver was probably updated while the machine was running.",
+        "In a container, remove any driver or cuda-compat package installed inside it.",
+    ),
+    serious_warning=True,
+)
 
 
 class DriverTooOld(Cause):
@@ -151,19 +164,7 @@ class DriverBroken(Cause):
             says="The process cannot reach an NVIDIA driver.",
             serious_warning=True,
         ),
-        Signature(
-            """
-            Driver/library version mismatch
-            NVRM: API mismatch
-            unsupported display driver / cuda driver combination
-            """,
-            says="The driver's libraries and its kernel module are of different versions.",
-            fixes=(
-                "Reboot: the driver was probably updated while the machine was running.",
-                "In a container, remove any driver or cuda-compat package installed inside it.",
-            ),
-            serious_warning=True,
-        ),
+        MISMATCHED_DRIVER,
         Signature(
             "system not yet initialized\nCUDA_ERROR_SYSTEM_NOT_READY",
             says="CUDA is waiting for the fabric manager, which machines with NVSwitch need.",

@@ -8,7 +8,7 @@ from torchtriage.diagnosis.incident import Incident
 from torchtriage.diagnosis.signature import Role, Signature
 
 # https://github.com/pytorch/pytorch/issues/50844; the 1.8.1 wheel has the fault and 1.9.0 does not.
-_ALGORITHMS_SHARED_BETWEEN_CARDS = Span(before=(1, 9))
+ALGORITHMS_SHARED_BETWEEN_CARDS = Span(before=(1, 9))
 
 _IMBALANCE = Signature("There is an imbalance between your GPUs", role=Role.HINT)
 
@@ -45,7 +45,7 @@ class MixedGpus(Cause):
             return
         torch, cards = incident.setup.torch, self._unlike_cards(incident)
         imbalance = incident.seen(_IMBALANCE)
-        if not torch.span.overlaps(_ALGORITHMS_SHARED_BETWEEN_CARDS):
+        if not torch.span.overlaps(ALGORITHMS_SHARED_BETWEEN_CARDS):
             if cards or imbalance:
                 yield RuledOut(f"unlike cards break cuDNN only before 1.9, and this is {torch}")
             yield Clue(1 / DECISIVE)
@@ -54,7 +54,7 @@ class MixedGpus(Cause):
             yield Clue(
                 DECISIVE if cards else DECISIVE / FAIR, "the cards are of different kinds", quote
             )
-            if torch.span.within(_ALGORITHMS_SHARED_BETWEEN_CARDS):
+            if torch.span.within(ALGORITHMS_SHARED_BETWEEN_CARDS):
                 yield Clue(FAIR, f"{torch} has the fault", torch.quote)
         elif incident.is_(disguises.CUDNN_BAD_PARAM) and incident.passes_through("parallel_apply"):
             yield Clue(FAIR)
@@ -68,7 +68,7 @@ class MixedGpus(Cause):
         if not (cards or incident.seen(_IMBALANCE)):
             return self.general_summary
         which = f"the {cards[0].name} and the {cards[1].name}" if cards else "its unlike cards"
-        known = torch.span.within(_ALGORITHMS_SHARED_BETWEEN_CARDS)
+        known = torch.span.within(ALGORITHMS_SHARED_BETWEEN_CARDS)
         return (
             f"{torch if known else 'PyTorch before 1.9'} shares its choice of cuDNN algorithm "
             f"between {which}, and one of them refuses it."

@@ -1,0 +1,1 @@
+"""Judges a machine and its install, for `env`."""

@@ -1,0 +1,123 @@
+"""Whether a job can reach a card at all: the build, the driver, CUDA_VISIBLE_DEVICES."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchtriage.diagnosis.causes import CAUSES
+from torchtriage.diagnosis.causes.driver import MISMATCHED_DRIVER
+from torchtriage.diagnosis.environment.installing import install_advice
+from torchtriage.diagnosis.environment.subject import Subject, finding, reading
+from torchtriage.diagnosis.findings import Confidence, Finding
+from torchtriage.evidence import Quote
+from torchtriage.evidence.machine import NO_LIBRARY, NO_MIG_INSTANCE, VERSION_MISMATCH
+
+_ASK_SLURM = "Ask SLURM for a card: --gres=gpu:1, on a partition that has them."
+_PASS_INTO_CONTAINER = "Start the container with --gpus all (Apptainer: --nv)."
+
+
+def faults(subject: Subject) -> Iterator[Finding]:
+    if subject.torch and subject.torch.backend in ("cpu", "rocm", "xpu"):
+        yield _cpu_only(subject)
+    if subject.cards or subject.on_login_node:
+        return
+    if any(not gpu.problem or gpu.problem == NO_MIG_INSTANCE for gpu in subject.gpus):
+        yield _hidden(subject)
+    elif not subject.gpus and not (_has_no_card(subject) and not subject.cuda):
+        yield _no_driver(subject)
+
+
+def warnings(subject: Subject) -> Iterator[Finding]:
+    problem = subject.driver.problem
+    if subject.passed and subject.cuda and problem:
+        summary = f"CUDA works, but NVML does not ({problem}): NCCL may need it, and we could not"
+        summary += " read the cards' health or their other users."
+        yield replace(_no_driver(subject), confidence=Confidence.POSSIBLE, summary=summary)
+    elif subject.on_login_node and (
+        problem == VERSION_MISMATCH or (problem and subject.where.card_on_bus)
+    ):
+        yield _no_driver(subject)  # this may be a compute node, reached by ssh
+    asked = (subject.where.visible_devices or "").strip(",").split(",")
+    if 0 < len(subject.cards) < len(asked):
+        summary = (
+            f"CUDA_VISIBLE_DEVICES names {len(asked)} cards, and a job gets {len(subject.cards)}."
+        )
+        fix = "CUDA stops at the first entry that names no card, and takes one MIG instance."
+        yield finding("bad-device-index", Confidence.LIKELY, summary, [_variable(subject)], [fix])
+
+
+def _has_no_card(subject: Subject) -> bool:
+    """Nothing suggests one: no driver was ever installed, and PCI lists none."""
+    return subject.driver.problem == NO_LIBRARY and not subject.where.card_on_bus
+
+
+def _cpu_only(subject: Subject) -> Finding:
+    assert subject.torch
+    kind = subject.torch.backend.upper()
+    summary = f"PyTorch {subject.torch.version} is the {kind} build: it cannot use "
+    if cards := subject.cards or [gpu for gpu in subject.gpus if gpu.name]:
+        summary += f"the {cards[0].name}."
+    else:
+        summary += "any card."
+    quotes, fixes = [subject.torch_quote], [install_advice(subject)]
+    if _has_no_card(subject) and not subject.on_login_node:
+        summary += " No NVIDIA card or driver was found here either."
+        quotes.append(subject.driver_quote)
+        fixes.insert(0, "If this machine is meant to train on its CPU, nothing needs fixing.")
+    confidence = Confidence.CERTAIN if cards else Confidence.LIKELY
+    return finding("cpu-only-build", confidence, summary, quotes, fixes)
+
+
+def _hidden(subject: Subject) -> Finding:
+    usable = [gpu for gpu in subject.gpus if not gpu.problem]
+    if not usable:
+        quote = reading("NVML", f"{subject.label(subject.gpus[0])}: {subject.gpus[0].problem}")
+        fix = "An administrator can create an instance (nvidia-smi mig -cgi PROFILE -C)."
+        summary = "The card is in MIG mode and has no instance, so CUDA sees nothing."
+        return finding("bad-device-index", Confidence.CERTAIN, summary, [quote], [fix])
+    if subject.where.visible_devices is None:
+        summary = "NVML lists a card, but CUDA shows none."
+        return finding("driver-broken", Confidence.LIKELY, summary, [subject.card_quote(usable[0])])
+    count = len({gpu.index for gpu in usable})
+    valid = f"numbers from 0 to {count - 1}, each once" if count > 1 else "0"
+    fix = f"Unset CUDA_VISIBLE_DEVICES, or set it to {valid}."
+    return finding(
+        "bad-device-index",
+        Confidence.CERTAIN,
+        f"CUDA_VISIBLE_DEVICES hides every card; the machine has {count}.",
+        [_variable(subject)],
+        [_ASK_SLURM if subject.where.slurm else fix],
+    )
+
+
+def _variable(subject: Subject) -> Quote:
+    return reading("environment", f"CUDA_VISIBLE_DEVICES={subject.where.visible_devices!r}")
+
+
+def _no_driver(subject: Subject) -> Finding:
+    where, problem, quotes = subject.where, subject.driver.problem, [subject.driver_quote]
+    if problem == VERSION_MISMATCH:
+        says, fixes = MISMATCHED_DRIVER.says, MISMATCHED_DRIVER.fixes
+        return finding("driver-broken", Confidence.CERTAIN, says, quotes, fixes)
+    if where.slurm == "job" and (not problem or _has_no_card(subject)):
+        summary = "This SLURM job was given no card."
+        return finding("bad-device-index", Confidence.LIKELY, summary, quotes, [_ASK_SLURM])
+    if problem == NO_LIBRARY and where.card_on_bus is False and not subject.cards:
+        summary = "This machine has no NVIDIA driver, and no NVIDIA card on its PCI bus."
+        fixes = (
+            "Use a machine with a card; on Colab or a cloud, choose a GPU runtime.",
+            "Until then, `torchtriage rehearse` tries your script on a virtual card.",
+        )
+        return finding("driver-broken", Confidence.LIKELY, summary, quotes, fixes)
+    summary = {
+        "": "The driver is running, but lists no card that this process may use.",
+        NO_LIBRARY: "No NVIDIA driver is installed, or none is passed in here.",
+    }.get(problem, f"The NVIDIA driver does not start: {problem}.")
+    if where.card_on_bus:
+        quotes.append(reading("PCI", "an NVIDIA card is present"))
+    if where.container:
+        fixes = (_PASS_INTO_CONTAINER, "If it had worked, restart it.")
+    elif problem == NO_LIBRARY:
+        fixes = ("If the machine has an NVIDIA card, install its driver (WSL: in Windows).",)
+    else:
+        fixes = CAUSES["driver-broken"].general_fixes[::-1]
+    return finding("driver-broken", Confidence.LIKELY, summary, quotes, fixes)

@@ -1,0 +1,195 @@
+"""Whether the build, the driver and the cards fit each other. This needs no real machine."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchtriage.catalog import builds
+from torchtriage.catalog.tables import Version, dotted
+from torchtriage.diagnosis.budget import size
+from torchtriage.diagnosis.causes import CAUSES
+from torchtriage.diagnosis.causes.versions import ALGORITHMS_SHARED_BETWEEN_CARDS
+from torchtriage.diagnosis.environment.installing import (
+    driver_dropped,
+    driver_lacks,
+    fitting_build,
+    install_advice,
+)
+from torchtriage.diagnosis.environment.subject import Subject, finding, reading
+from torchtriage.diagnosis.findings import Confidence, Finding
+from torchtriage.evidence.machine import Gpu
+
+
+def faults(subject: Subject) -> Iterator[Finding]:
+    """A card that passed its test overrules the tables, as with PTX or a cuda-compat package."""
+    if not subject.cuda:
+        return
+    untried = [gpu for gpu in subject.cards if gpu.uuid not in subject.passed]
+    if lacking := [gpu for gpu in untried if _has_code(subject, gpu) is False]:
+        yield _no_code(subject, lacking[0])
+    if not subject.passed:
+        yield from _driver_faults(subject)
+    if _shares_algorithms(subject) and (unlike := _unlike_cards(subject)):
+        yield _shared_algorithms(subject, *unlike)
+    if untried:
+        yield from _bugs(subject, breaking=True)
+
+
+def warnings(subject: Subject) -> Iterator[Finding]:
+    if not subject.cuda:
+        return
+    if not _shares_algorithms(subject) and (unlike := _unlike_cards(subject)):
+        yield _uneven_cards(subject, *unlike)
+    for gpu in subject.cards:
+        if gpu.uuid in subject.passed and _has_code(subject, gpu) is False:
+            summary = (
+                f"The build has no code of its own for {subject.label(gpu)}. The test passed, but"
+                " other kernels may be slow to start, or missing."
+            )
+            yield replace(_no_code(subject, gpu), confidence=Confidence.POSSIBLE, summary=summary)
+    yield from _bugs(subject, breaking=False)
+
+
+def unknowns(subject: Subject) -> Iterator[str]:
+    """What the catalog cannot say of a described machine."""
+    assert subject.torch
+    name = f"PyTorch {subject.torch.version}"
+    if not subject.cuda:
+        yield f"torchtriage does not know which CUDA {name} was built with; add it, as in +cu128."
+        return
+    if not builds.toolkit(subject.cuda):
+        yield f"torchtriage does not know which drivers run CUDA {dotted(subject.cuda)}."
+    for gpu in subject.cards:
+        if _has_code(subject, gpu) is None:
+            yield f"torchtriage does not know whether {name} has code for the {gpu.name}."
+
+
+def _has_code(subject: Subject, gpu: Gpu) -> bool | None:
+    if not gpu.capability:
+        return None
+    if architectures := _architectures(subject, gpu.capability):
+        return builds.has_code_for(architectures, gpu.capability)
+    if toolkit := builds.toolkit(subject.cuda):
+        oldest, newest = toolkit.capabilities
+        if gpu.capability < oldest or gpu.capability[0] > newest[0]:
+            return False
+    return None
+
+
+def _architectures(subject: Subject, capability: Version) -> tuple[Version, ...]:
+    """Empty if unknown. The catalog lists the builds for x86-64, not those for ARM boards."""
+    flags = " ".join(subject.torch.architectures) if subject.torch else ""
+    if compiled := re.findall(r"sm_(\d+)(\d)(a?)", flags):
+        # Code for sm_90a runs on 9.0 alone.
+        built = [((int(major), int(minor)), only) for major, minor, only in compiled]
+        return tuple(code for code, only in built if not only or code == capability)
+    on_arm = capability in builds.ARM_ONLY_CAPABILITIES
+    return subject.official_build.architectures if subject.official_build and not on_arm else ()
+
+
+def _no_code(subject: Subject, gpu: Gpu) -> Finding:
+    assert subject.torch
+    architectures = ", ".join(map(dotted, _architectures(subject, gpu.capability)))
+    summary = f"The {gpu.name} has compute capability {dotted(gpu.capability)}; " + (
+        f"PyTorch {subject.torch.version} has code only for {architectures}."
+        if architectures
+        else f"CUDA {dotted(subject.cuda)} cannot compile for it."
+    )
+    measured = subject.torch.architectures
+    has_ptx = any(flag.startswith("compute_") for flag in measured)
+    certain = (measured or subject.where.described) and not has_ptx
+    return finding(
+        "unsupported-gpu",
+        subject.proof if certain else Confidence.LIKELY,
+        summary,
+        [subject.card_quote(gpu), subject.torch_quote],
+        [install_advice(subject)],
+    )
+
+
+def _driver_faults(subject: Subject) -> Iterator[Finding]:
+    driver = f"Driver {subject.driver.version}"
+    for gpu in subject.cards:
+        quotes = [subject.driver_quote, subject.card_quote(gpu)]
+        if driver_lacks(subject, gpu.capability):
+            first = builds.first_driver_branch(gpu.capability)
+            summary = f"{driver} is older than the {gpu.name}, which needs {first} or later."
+            fixes = [install_advice(subject)]
+            yield finding("driver-too-old", Confidence.LIKELY, summary, quotes, fixes)
+        elif driver_dropped(subject, gpu.capability):
+            last = builds.last_driver_branch(gpu.capability)
+            summary = f"{driver} no longer supports the {gpu.name}; its last branch is {last}."
+            fixes = [install_advice(subject)]
+            yield finding("driver-broken", Confidence.LIKELY, summary, quotes, fixes)
+    if subject.driver_numbers and not _driver_runs_build(subject):
+        yield _driver_too_old(subject)
+
+
+def _driver_runs_build(subject: Subject) -> bool:
+    if subject.driver_cuda and builds.driver_runs(subject.driver_cuda, subject.cuda):
+        return True
+    # Of a CUDA and a driver that are both newer than the catalog, we cannot say no.
+    unlisted = subject.driver_numbers[0] > builds.newest_driver_branch() or subject.cuda < (8,)
+    return unlisted and not subject.driver.cuda
+
+
+def _driver_too_old(subject: Subject) -> Finding:
+    toolkit = builds.toolkit(subject.cuda)
+    oldest = toolkit.oldest_driver(subject.windows) if toolkit else ()
+    needed = f"driver {dotted(oldest)} or later" if oldest else "a newer driver"
+    summary = (
+        f"Driver {subject.driver.version} cannot run this build's CUDA {dotted(subject.cuda)},"
+        f" which needs {needed}."
+    )
+    fixes = [install_advice(subject)]
+    if fitting_build(subject) and all(_has_code(subject, gpu) for gpu in subject.cards):
+        fixes.append(f"Or keep this build and install {needed}; for a container, on the host.")
+    quotes = [subject.driver_quote, subject.torch_quote]
+    return finding("driver-too-old", subject.proof, summary, quotes, fixes)
+
+
+def _shares_algorithms(subject: Subject) -> bool:
+    return subject.release < ALGORITHMS_SHARED_BETWEEN_CARDS.before
+
+
+def _unlike_cards(subject: Subject) -> tuple[Gpu, Gpu] | None:
+    """The two that differ most."""
+    cards = sorted(subject.cards, key=lambda g: (g.capability, g.total_bytes or 0, g.name))
+    return (cards[0], cards[-1]) if cards and cards[0].name != cards[-1].name else None
+
+
+def _shared_algorithms(subject: Subject, older: Gpu, newer: Gpu) -> Finding:
+    summary = (
+        f"PyTorch {dotted(subject.release)} shares its choice of cuDNN algorithm between the"
+        f" {older.name} and the {newer.name}: a process that uses both can fail with"
+        " CUDNN_STATUS_BAD_PARAM."
+    )
+    return finding(
+        "mixed-gpus",
+        Confidence.LIKELY if older.capability != newer.capability else Confidence.POSSIBLE,
+        summary,
+        [subject.card_quote(older), subject.card_quote(newer), subject.torch_quote],
+        [install_advice(subject), *CAUSES["mixed-gpus"].general_fixes[1:]],
+    )
+
+
+def _uneven_cards(subject: Subject, older: Gpu, newer: Gpu) -> Finding:
+    smallest = min(gpu.total_bytes or 0 for gpu in subject.cards)
+    limit = f" ({size(smallest)})" if smallest else ""
+    summary = (
+        f"The {older.name} and the {newer.name} are unlike. They work together, but the smallest"
+        f"{limit} limits the batch, and the slowest the speed."
+    )
+    quotes = [subject.card_quote(older), subject.card_quote(newer)]
+    fix = "torchtriage.BalancedBatchSampler gives each card a share that suits it."
+    warning = finding("mixed-gpus", Confidence.POSSIBLE, summary, quotes, [fix])
+    return replace(warning, title="the cards are of different kinds")
+
+
+def _bugs(subject: Subject, breaking: bool) -> Iterator[Finding]:
+    for bug in subject.bugs(dotted(subject.release), subject.cuda):
+        if bug.breaks_every_job == breaking:
+            quotes = [subject.torch_quote, reading("known bug", bug.source)]
+            fixes = [install_advice(subject)] if breaking else [bug.fix]
+            confidence = Confidence.LIKELY if breaking else Confidence.POSSIBLE
+            yield finding(bug.cause, confidence, bug.summary, quotes, fixes)
