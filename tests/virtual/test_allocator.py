@@ -186,16 +186,6 @@ def test_streams_keep_their_own_blocks_and_wait_for_each_other():
     assert allocator.allocate(30 * MIB, stream=7).address == shared.address
 
 
-def test_an_unbounded_card_says_when_it_overflowed():
-    allocator = allocator_of(100)
-    allocator.unbounded = True
-    cache(allocator, 60)
-    assert allocator.allocate(80 * MIB)
-    assert not allocator.overflowed
-    assert allocator.allocate(80 * MIB)
-    assert (allocator.overflowed, reserved_mib(allocator)) == (True, 160)
-
-
 def all_spans(allocator):
     spans = [block.span for block in allocator.live()]
     for pool in allocator.segments.pools.values():

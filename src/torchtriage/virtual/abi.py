@@ -6,6 +6,7 @@ import ctypes
 import re
 import struct
 import sys
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -25,11 +26,13 @@ _STORAGE_FLAGS_WORDS = 3  # after those: a few flags, and its allocator
 # A CPU allocator that nothing else uses, so that its storages can be told apart as pinned.
 _PINNED_ALLOCATOR = "_ZN3c1028GetDefaultMobileCPUAllocatorEv"
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 _pointer_at = ctypes.c_void_p.from_address
-_DLTensor = ctypes.c_char * 48
+# The process's whole address space. Indexing it is several times faster than a call of ctypes.
+_BYTES = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
+_WORDS = _BYTES.cast("P")
+_CAPSULE_POINTER_OFFSET = object.__basicsize__
+# Parts of a DLTensor: its data, device and rank, and after its dtype, its shape and strides.
+_pack_place, _pack_sizes = struct.Struct("Piii").pack_into, struct.Struct("PP").pack_into
 _C: Any = torch._C
 
 
@@ -162,18 +165,23 @@ def tensor_at(
 ) -> torch.Tensor:
     """A CUDA tensor of `token`'s dtype. Its storage keeps `token`, a CPU tensor, alive."""
     capsule = _C._to_dlpack(token)
-    description = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    description = _WORDS[(id(capsule) + _CAPSULE_POINTER_OFFSET) // _POINTER]
     rank = len(shape)
-    sizes = (ctypes.c_int64 * (2 * rank + 1))(*shape, *stride)
-    start = ctypes.addressof(sizes)
-    struct.pack_into("Piii", description, 0, address, _DLPACK_CUDA, device, rank)
-    struct.pack_into("PP", description, 24, start, start + 8 * rank)
+    sizes = array("q", [*shape, *stride, 0])
+    start = sizes.buffer_info()[0]
+    _pack_place(_BYTES, description, address, _DLPACK_CUDA, device, rank)
+    _pack_sizes(_BYTES, description + 24, start, start + 8 * rank)
     return _C._from_dlpack(capsule)  # type: ignore[no-any-return]
 
 
 def storage_start(tensor: torch.Tensor) -> int:
     """`untyped_storage().data_ptr()`, whose Python object would change autograd's allocations."""
-    return _pointer_at(_C._storage_address(tensor) + _STORAGE_DATA_OFFSET).value or 0
+    return _WORDS[(_C._storage_address(tensor) + _STORAGE_DATA_OFFSET) // _POINTER]
+
+
+def storage_starts(tensors: Sequence[torch.Tensor]) -> list[int]:
+    storages = map(_C._storage_address, tensors)
+    return [_WORDS[(storage + _STORAGE_DATA_OFFSET) // _POINTER] for storage in storages]
 
 
 def swap_memory(first: torch.Tensor, second: torch.Tensor) -> None:

@@ -7,7 +7,7 @@ import mmap
 import sys
 from collections import defaultdict
 
-_SMALLEST_BITS = 9
+_SMALLEST = 511  # so that addresses are aligned as on a card
 _REGION_BITS = 26
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x40 if sys.platform == "darwin" else 0x4000)
 
@@ -20,7 +20,7 @@ class AddressSpace:
         self._unused: defaultdict[int, list[int]] = defaultdict(list)
 
     def take(self, nbytes: int) -> int:
-        bits = max(nbytes.bit_length(), _SMALLEST_BITS)
+        bits = (nbytes | _SMALLEST).bit_length()
         while True:
             try:
                 return self._unused[bits].pop()
@@ -28,7 +28,7 @@ class AddressSpace:
                 self._map_region(bits)
 
     def give_back(self, address: int, nbytes: int) -> None:
-        self._unused[max(nbytes.bit_length(), _SMALLEST_BITS)].append(address)
+        self._unused[(nbytes | _SMALLEST).bit_length()].append(address)
 
     def _map_region(self, bits: int) -> None:
         size = 1 << max(bits, min(bits + 10, _REGION_BITS))

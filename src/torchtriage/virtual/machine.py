@@ -62,6 +62,7 @@ class Machine:
         self.keeps_history = False
         self.out_of_memory_observers: list[Callable[[int, int, int, int], object]] = []
         self._configured = False
+        self._opened: dict[int, Memory] = {}  # by device; spares the checks of `memory_of`
         self._frozen: list[int] | None = None
         self._initialized_in = 0  # a process id
         self._thread = _PerThread()
@@ -190,11 +191,19 @@ class Machine:
 
     def memory_of(self, device: int) -> Memory:
         """Refuses a card that is not there."""
+        if memory := self._opened.get(device):
+            return memory
         self.initialize()
         positions = self.positions
         if not 0 <= device < len(positions):
             self.refuse(refusals.absent_card(device, len(positions)), torch.AcceleratorError)
         return self.all_memory[positions[device]]
+
+    def opened(self, device: int) -> Memory:
+        """The card's memory, once this process has a context on it."""
+        memory = self._opened[device] = self.memory_of(device)
+        memory.open()
+        return memory
 
     def usage(self) -> list[Usage]:
         return [memory.usage() for memory in self.all_memory]
@@ -214,12 +223,16 @@ class Machine:
 
     def try_scratch(self, nbytes: int, device: int, label: str = "scratch") -> Allocation | None:
         """Memory that belongs to no tensor, until it is released. None if the card is full."""
-        memory = self.memory_of(device)
-        memory.open()
-        return memory.allocate(nbytes, self._thread.streams.get(device, 0), label)
+        return self.opened(device).allocate(nbytes, self.current_stream(device), label)
 
     def scratch(self, nbytes: int, device: int, label: str = "scratch") -> Allocation:
-        return self.try_scratch(nbytes, device, label) or self._out_of_memory(nbytes, device)
+        memory = self._opened.get(device) or self.opened(device)
+        stream = self._thread.streams.get(device, 0)
+        allocation = memory.allocate(nbytes, stream, label)
+        if not allocation and memory.unbounded:
+            memory.overflowed = True
+            allocation = memory.allocate(nbytes, stream, label, regardless=True)
+        return allocation or self._out_of_memory(nbytes, device)
 
     def _out_of_memory(self, nbytes: int, device: int) -> NoReturn:
         memory = self.memory_of(device)
@@ -233,8 +246,11 @@ class Machine:
         self.refuse(refusal, torch.OutOfMemoryError)
 
     def allocate(self, layout: Layout, device: int, contents: Contents) -> torch.Tensor:
-        self.memory_of(device)
-        allocation = self.scratch(contents.nbytes, device, "") if contents.nbytes else None
+        allocation = None
+        if contents.nbytes:
+            allocation = self.scratch(contents.nbytes, device, "")
+        else:
+            self.memory_of(device)
         try:
             return storage.new_tensor(layout, device, allocation, contents)
         except NotModelled as error:
@@ -265,6 +281,14 @@ class Machine:
         """Overwrites the tensor: with values from the CPU, or with ones that are not known."""
         with unobserved():
             access.write(self, tensor, values, exact)
+
+
+def _forget_the_parents_cards() -> None:
+    if Machine._switched_on:
+        Machine._switched_on._opened.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_cards)
 
 
 def visible_positions(setting: str | None, count: int) -> list[int]:

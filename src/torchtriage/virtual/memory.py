@@ -28,6 +28,8 @@ class Memory(Allocator):
         self.capacity = card.cuda_total_mib * MIB
         tenants = Tenants(shared / str(position)) if shared else None
         self.driver = Driver(self.capacity, rising, tenants)
+        self.unbounded = False  # what the card cannot hold is granted all the same
+        self.overflowed = False  # and that has happened
         self._libraries: set[str] = set()
         super().__init__(self.driver, settings)
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cache
+
 import torch
 
 from torchtriage.virtual import abi
@@ -10,8 +13,8 @@ from torchtriage.virtual.layout import Layout
 from torchtriage.virtual.listener import NotModelled
 from torchtriage.virtual.memory import Allocation
 from torchtriage.virtual.values.contents import Contents, View
+from torchtriage.virtual.values.host import CPU, unobserved
 
-_CPU = torch.device("cpu")
 _CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 
@@ -59,12 +62,28 @@ def new_tensor(
 ) -> torch.Tensor:
     nbytes = contents.nbytes
     block = Block(_addresses.take(nbytes), nbytes, contents, allocation)
-    token = torch.empty((), dtype=layout.dtype, device=_CPU)
+    token = _scalar(layout.dtype).data
     token.lease = _Lease(block)  # type: ignore[attr-defined]
     try:
         return abi.tensor_at(block.address, device, layout.shape, layout.stride, token)
     except BufferError:
         raise NotModelled(f"CUDA tensors of {layout.dtype}") from None
+
+
+@cache
+def _scalar(dtype: torch.dtype) -> torch.Tensor:
+    """Its `data` is the quickest way to a new CPU tensor."""
+    with unobserved():
+        return torch.empty((), dtype=dtype, device=CPU)
+
+
+def blocks_of(tensors: Sequence[torch.Tensor]) -> list[Block | None]:
+    """None for a tensor that is not on a card."""
+    blocks = list(map(_blocks.get, abi.storage_starts(tensors)))
+    if all(blocks):
+        return blocks
+    pairs = zip(blocks, tensors, strict=True)
+    return [block or (block_of(tensor) if tensor.is_cuda else None) for block, tensor in pairs]
 
 
 def block_of(tensor: torch.Tensor) -> Block:

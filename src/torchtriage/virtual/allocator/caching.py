@@ -13,7 +13,7 @@ from torchtriage.virtual.allocator.pools import DEFAULT_POOL, Pool, Span
 from torchtriage.virtual.allocator.segments import Segments
 from torchtriage.virtual.allocator.settings import MIB, Settings
 
-_MOST_NOTED_CHANGES = 1 << 15
+_MOST_NOTED_CHANGES = 1 << 19
 # The host runs ahead of a stream by at most the driver's queue of launches.
 _QUEUED_LAUNCHES = 1024
 
@@ -61,8 +61,6 @@ class Allocator:
         self.statistics = self.segments.statistics
         self.watcher: Watcher | None = None
         self.pool_id = DEFAULT_POOL  # a CUDA graph's, while it is captured
-        self.unbounded = False
-        self.overflowed = False  # only being unbounded let a request through
         self.allocated = 0
         self.highest_peak = 0
         self.operations = 0
@@ -72,8 +70,10 @@ class Allocator:
         self._in_flight: deque[tuple[int, Allocation]] = deque()
         self._lock = threading.RLock()
 
-    def allocate(self, nbytes: int, stream: int = 0, label: str = "") -> Allocation | None:
-        """None if the card is full, even after the cache has been given back."""
+    def allocate(
+        self, nbytes: int, stream: int = 0, label: str = "", regardless: bool = False
+    ) -> Allocation | None:
+        """None if the card is full even without its cache, unless it is to be had `regardless`."""
         segments, settings = self.segments, self.settings
         size = settings.rounded(nbytes) or 512
         small = size <= MIB
@@ -81,7 +81,7 @@ class Allocator:
             if self._freed or self._in_flight:
                 self._reclaim()
             pool = segments.pools[self.pool_id, stream, small]
-            span = self._best_fit(pool, size) or self._from_driver(pool, size)
+            span = self._best_fit(pool, size) or self._from_driver(pool, size, regardless)
             if span is None:
                 return None
             spare = span.size - size
@@ -96,7 +96,7 @@ class Allocator:
                 pieces, piece_bytes = (0, 0) if was_whole else (-1, -size)
             if span.segment.expandable:
                 pieces = piece_bytes = 0
-            self.statistics.changes.append((small, 1, size, 1, size, nbytes, pieces, piece_bytes))
+            self.statistics.changes.extend((small, 1, size, 1, size, nbytes, pieces, piece_bytes))
             if size >= settings.max_split:
                 self.statistics.change("oversize_allocations", small, 1)
             allocation = Allocation(self, span, nbytes, label)
@@ -118,7 +118,7 @@ class Allocator:
             self.segments.history.freed(allocation)
         if allocation.shared:
             small = allocation.span.segment.pool.small
-            self.statistics.changes.append((small, -1, -allocation.size, 0, 0, 0, 0, 0))
+            self.statistics.changes.extend((small, -1, -allocation.size, 0, 0, 0, 0, 0))
             self._in_flight.append((self.operations + _QUEUED_LAUNCHES, allocation))
         else:
             self._freed.append(allocation)
@@ -184,19 +184,16 @@ class Allocator:
         span.free = False
         return span
 
-    def _from_driver(self, pool: Pool, size: int) -> Span | None:
+    def _from_driver(self, pool: Pool, size: int, regardless: bool) -> Span | None:
         segments = self.segments
         segments.collect_garbage()
-        span = segments.reserve(pool, size)
+        span = segments.reserve(pool, size, regardless)
         if span is None and segments.release_oversize(pool, size):
             span = segments.reserve(pool, size)
         if span is None and self.pool_id == DEFAULT_POOL:
             self.empty_cache()
             self.statistics.events["num_alloc_retries"] += 1
             span = segments.reserve(pool, size)
-        if span is None and self.unbounded:
-            self.overflowed = True
-            span = segments.reserve(pool, size, regardless=True)
         return span
 
     def _reclaim(self) -> None:
@@ -219,7 +216,7 @@ class Allocator:
             elif span.before is None and span.after is None:
                 pieces, piece_bytes = pieces - 1, size - span.size
             blocks, nbytes = (0, 0) if allocation.shared else (-1, -size)
-            statistics.changes.append(
+            statistics.changes.extend(
                 (pool.small, blocks, nbytes, -1, -size, -allocation.requested, pieces, piece_bytes)
             )
             if size >= self.settings.max_split:

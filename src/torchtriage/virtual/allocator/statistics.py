@@ -37,8 +37,8 @@ class Figure:
 
 class Statistics:
     def __init__(self) -> None:
-        # Whether the pool is the small one, then the change of each figure in _OF_BLOCKS.
-        self.changes: list[tuple[int, ...]] = []
+        # For each event: whether its pool is small, then the change of each figure in _OF_BLOCKS.
+        self.changes: list[int] = []
         self.events: Counter[str] = Counter()
         self._figures: defaultdict[tuple[str, str], Figure] = defaultdict(Figure)
 
@@ -48,15 +48,14 @@ class Statistics:
 
     def add_up(self) -> None:
         changes = self.changes[:]
-        if not changes:
-            return
-        del self.changes[: len(changes)]  # a finalizer may have added one since
-        small, *columns = zip(*changes, strict=True)
+        del self.changes[: len(changes)]  # a finalizer may have added some since
+        width = 1 + len(_OF_BLOCKS)
+        small, *columns = (changes[start::width] for start in range(width))
         large = [not each for each in small]
         for name, column in zip(_OF_BLOCKS, columns, strict=True):
-            self._figures[name, "all"].change(column)
             self._figures[name, "small_pool"].change(list(compress(column, small)))
             self._figures[name, "large_pool"].change(list(compress(column, large)))
+            self._figures[name, "all"].change(column)
 
     def reset_peaks(self) -> None:
         self.add_up()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,7 @@ from torchtriage.virtual.kernels.operator import Call
 from torchtriage.virtual.kernels.planning import Plan, Slot
 from torchtriage.virtual.kernels.refusing import has_guessed_number
 from torchtriage.virtual.kernels.scratch.recipe import follow
-from torchtriage.virtual.storage import Block, block_of, view_of
+from torchtriage.virtual.storage import Block, block_of, blocks_of, view_of
 from torchtriage.virtual.values.contents import Contents
 from torchtriage.virtual.values.host import CPU, replace, unobserved
 from torchtriage.virtual.values.steps import Step
@@ -27,6 +28,7 @@ _DEEPEST_GUESSED_CHAIN = {Cost.SLIGHT: math.inf, Cost.MODERATE: 8, Cost.BEARABLE
 _LARGEST_FORCED_BYTES = 1 << 16
 _MOST_HELD_BYTES = 1 << 18
 _SUMMARY_BYTES = 1 << 8
+_sized_by_guess = attrgetter("sized_by_guess")
 _C: Any = torch._C
 
 
@@ -34,29 +36,31 @@ def run_later(machine: Machine, call: Call, plan: Plan, device: int) -> Any:
     operator, tensors = call.operator, call.tensors
     for position, layout in plan.resized:
         metadata.resize(machine, tensors[position], layout)
-    blocks = [block_of(tensor) if tensor.is_cuda else None for tensor in tensors]
-    seeds = [
-        block.contents.seed + tensor.storage_offset()
-        for block, tensor in zip(blocks, tensors, strict=True)
-        if block
-    ]
+    blocks = blocks_of(tensors)
+    seed, exact = operator.seed, True
+    for block, tensor in zip(blocks, tensors):  # noqa: B905 (a keyword makes zip slow)
+        if block:
+            seed = hash((seed, block.contents.seed, tensor.storage_offset()))
+            exact &= block.contents.exact
     if operator.random:
-        seeds.append(_draw_seed(call, device))
-    seed = hash((operator.seed, *seeds))
-    targets = [(block, stand_in) for at, stand_in in plan.written if (block := blocks[at])]
-    results = [Contents(block.nbytes, seed, stand_in) for block, stand_in in targets]
-    if operator.name.startswith("empty"):
-        results += [Contents(nbytes) for nbytes in plan.new_bytes]
-    else:
-        results += [
-            Contents(nbytes, seed + 7919 * slot, stand_in)
-            for slot, (nbytes, stand_in) in enumerate(zip(plan.new_bytes, plan.new, strict=True))
-        ]
-        if plan.cost is not Cost.PROHIBITIVE:
-            _defer(call, plan, blocks, results, seed)
+        seed = hash((seed, _draw_seed(call, device)))
+    targets, results = [], []
+    for position, stand_in in plan.written:
+        if block := blocks[position]:
+            targets.append(block)
+            results.append(Contents(block.nbytes, seed, stand_in))
+    for slot, nbytes in enumerate(plan.new_bytes):
+        stand_in = None if operator.leaves_blank else plan.new[slot]
+        results.append(Contents(nbytes, seed + 7919 * slot if stand_in else 0, stand_in))
+    # Most of a large model's calls have an operand that is not exact, and are settled here.
+    hopeless = not (exact or plan.overwritten) and (
+        plan.cost is Cost.BEARABLE or _computing_gradients()
+    )
+    if not (hopeless or operator.leaves_blank or plan.cost is Cost.PROHIBITIVE):
+        _defer(call, plan, blocks, results, seed)
     new = allocate(machine, call, plan, device, results[len(targets) :], blocks)
-    for (block, _), contents in zip(targets, results, strict=False):
-        block.contents = contents
+    for position, block in enumerate(targets):
+        block.contents = results[position]
     return assemble(plan, tensors, new)
 
 
@@ -74,9 +78,10 @@ def allocate(
     if plan.steps:
         new = follow(plan.steps, machine, device, make)
     else:
-        new = [make(slot) for slot in range(len(contents))]
-    if any(block and block.sized_by_guess for block in operands) or (
-        machine.guessed_numbers and has_guessed_number(machine, call)
+        new = list(map(make, range(len(contents))))
+    if new and (
+        any(map(_sized_by_guess, filter(None, operands)))
+        or (machine.guessed_numbers and has_guessed_number(machine, call))
     ):
         for tensor in new:
             block_of(tensor).sized_by_guess = tensor.dim() > 0
@@ -84,7 +89,10 @@ def allocate(
 
 
 def assemble(plan: Plan, tensors: list[torch.Tensor], new: list[torch.Tensor]) -> Any:
-    return replace(Slot, lambda slot: (new if slot.new else tensors)[slot.position], plan.result)
+    result = plan.result
+    if type(result) is Slot:
+        return (new if result.new else tensors)[result.position]
+    return replace(Slot, lambda slot: (new if slot.new else tensors)[slot.position], result)
 
 
 def _defer(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _MOST_PLANS = 2048  # for each operator
 _LARGEST_HALF = 65504.0
 _Tensor = torch.Tensor
+_PLAIN = {bool, int, str, type(None), torch.device, torch.dtype, torch.layout, torch.memory_format}
 
 
 class GenericKernel:
@@ -38,39 +40,44 @@ class GenericKernel:
         self._name = qualified_name
         self._plans: dict[Any, tuple[int | None, Plan | None]] = {}
 
+    @cached_property
+    def _operator(self) -> Operator:
+        return operator_named(self._name)
+
+    @cached_property
+    def _check_values(self) -> domains.Check | None:
+        operator = self._operator
+        return domains.CHECKS.get(operator.family) if operator.namespace == "aten" else None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        operator = operator_named(self._name)
+        machine, operator = self._machine, self._operator
         with torch._C.DisableTorchFunction():
             call = Call(operator, operator.with_numbers_as_tensors(args), kwargs)
+            call.tensors = tensors = []
+            # An optimizer's factors change at every step, and never change a result's layout.
+            exact_floats = not (operator.listwise or operator.pointwise)
+            key: tuple[Any, ...]
+            key = _signature(call.args, tensors, exact_floats), torch.get_default_dtype()
+            if kwargs:
+                key += _signature(kwargs.values(), tensors, exact_floats), *kwargs
             try:
-                return self._run(call)
+                device, plan = self._plans.get(key) or self._plan(key, call)
+                if device is None:
+                    device = machine.current_device()
+                machine.memory_of(device).operations += 1
+                if self._check_values:
+                    with unobserved():
+                        self._check_values(machine, call)
+                if plan and plan.written and not operator.listwise:
+                    overlap.check(call, [position for position, _ in plan.written])
+                if operator.random:
+                    placement.check_generator(call)
+                if plan is None or machine.values:
+                    with unobserved():
+                        return computing.run_now(machine, call, plan, device)
+                return deferring.run_later(machine, call, plan, device)
             except Objection as objection:
-                return refuse(self._machine, call, objection)
-
-    def _run(self, call: Call) -> Any:
-        machine, operator = self._machine, call.operator
-        call.tensors = []
-        exact_floats = _floats_matter(operator)
-        key = (
-            _signature(call.args, call.tensors, exact_floats),
-            _signature(call.kwargs.values(), call.tensors, exact_floats),
-            *call.kwargs,
-            torch.get_default_dtype(),
-        )
-        device, plan = self._plans.get(key) or self._plan(key, call)
-        device = machine.current_device() if device is None else device
-        machine.memory_of(device).operations += 1
-        if operator.namespace == "aten" and (check := domains.CHECKS.get(operator.family)):
-            with unobserved():
-                check(machine, call)
-        if plan and plan.written:
-            overlap.check(call, [position for position, _ in plan.written])
-        if operator.random:
-            placement.check_generator(call)
-        if plan is None or machine.values:
-            with unobserved():
-                return computing.run_now(machine, call, plan, device)
-        return deferring.run_later(machine, call, plan, device)
+                return refuse(machine, call, objection)
 
     def _plan(self, key: Any, call: Call) -> tuple[int | None, Plan | None]:
         with unobserved():
@@ -93,25 +100,20 @@ class GenericKernel:
         return device, plan
 
 
-def _floats_matter(operator: Operator) -> bool:
-    """An optimizer's factors change at every step, and never change a result's layout."""
-    return not (operator.listwise or operator.pointwise)
-
-
 def _signature(values: Any, tensors: list[torch.Tensor], exact_floats: bool) -> Sequence[Any]:
     """Everything that a plan depends on. Collects the tensors on the way."""
     parts: list[Any] = []
     for value in values:
         kind = type(value)
-        if isinstance(value, _Tensor):
+        if kind in _PLAIN:
+            parts += kind, value
+        elif isinstance(value, _Tensor):
             tensors.append(value)
-            parts.append((value.shape, value.stride(), value.dtype, value.get_device()))
+            parts += value.shape, value.stride(), value.dtype, value.get_device()
         elif kind is list or kind is tuple:
             parts.append(_signature(value, tensors, exact_floats))
-        elif kind is float and not exact_floats and abs(value) <= _LARGEST_HALF:
-            parts.append(float)
-        elif isinstance(value, torch._C.Generator):
-            parts.append(torch._C.Generator)
+        elif kind is float:
+            parts += kind, None if not exact_floats and abs(value) <= _LARGEST_HALF else value
         else:
-            parts.append((kind, value))
+            parts += kind, None if isinstance(value, torch._C.Generator) else value
     return tuple(parts)
