@@ -7,11 +7,19 @@ import sys
 from collections.abc import Sequence
 
 from torchtriage import __version__
-from torchtriage.cli import causes, explain, gpus, rehearse
+from torchtriage.cli import causes, env, explain, fit, gpus, rehearse, run
 from torchtriage.cli.output import UsageError
 from torchtriage.report.terminal import printable
 
-_COMMANDS = {"explain": explain, "rehearse": rehearse, "causes": causes, "gpus": gpus}
+_COMMANDS = {
+    "explain": explain,
+    "rehearse": rehearse,
+    "fit": fit,
+    "run": run,
+    "env": env,
+    "causes": causes,
+    "gpus": gpus,
+}
 _WRONG_CALL = 2
 _INTERRUPTED = 130
 

@@ -1,11 +1,14 @@
-"""Explain a crash log: the likeliest cause, the proof, and what to do."""
+"""Explain a crash log or a recording: the likeliest cause, the proof, and what to do."""
 
 import argparse
 import os
 import sys
+from pathlib import Path
 
 from torchtriage.cli import output
 from torchtriage.diagnosis import diagnose
+from torchtriage.diagnosis.findings import Diagnosis
+from torchtriage.evidence import Evidence
 from torchtriage.logs import UnreadableInput, read_logs
 from torchtriage.logs.files import STANDARD_INPUT
 
@@ -15,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="*",
         metavar="PATH",
-        help="logs, notebooks or folders of one incident; with none, or -, standard input",
+        help="logs, notebooks, folders or a recording, of one incident; none, or -, is stdin",
     )
     output.add_report_arguments(parser)
 
@@ -27,8 +30,28 @@ def run(options: argparse.Namespace) -> int:
         if STANDARD_INPUT in paths and sys.stdin.isatty():
             end = "Ctrl-Z and Enter" if os.name == "nt" else "Ctrl-D"
             print(f"Paste the log, then press {end} on a new line.", file=sys.stderr)
-        evidence = read_logs(paths)
+        if any(map(os.path.isdir, paths)):
+            diagnosis = _with_folders(paths)
+        else:
+            diagnosis = diagnose(read_logs(paths))
     except (UnreadableInput, OSError) as error:
         raise output.UsageError(str(error)) from error
-    output.show(diagnose(evidence), options)
+    output.show(diagnosis, options)
     return 0
+
+
+def _with_folders(paths: list[str]) -> Diagnosis:
+    # Imported here, so that explaining a log starts without them.
+    from torchtriage.diagnosis.recorded import diagnose_recording
+    from torchtriage.recorder.observations import observe_folder
+    from torchtriage.recorder.recording import is_recording
+
+    folders = list({os.path.realpath(p): p for p in paths if is_recording(p)}.values())
+    logs = [path for path in paths if not is_recording(path)]
+    if not folders:
+        return diagnose(read_logs(logs))
+    if len(folders) > 1:
+        raise UnreadableInput(f"{folders[1]}: is a second recording; explain one at a time")
+    recorded = observe_folder(Path(folders[0])).observations
+    logged = read_logs(logs).observations if logs else ()
+    return diagnose_recording(Evidence((*recorded, *logged)))

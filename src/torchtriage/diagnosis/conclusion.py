@@ -13,12 +13,17 @@ from torchtriage.diagnosis.setup import Setup
 from torchtriage.diagnosis.signature import Role, Symptom
 from torchtriage.diagnosis.weighing import rank
 from torchtriage.evidence import Evidence, Message, NanLoss, Severity, Topic, Unread
+from torchtriage.evidence.passages import Passage
 
 _FIND_THE_REAL_ERROR = (
     "Look for the first error in the job's standard error, in each rank's own log, in "
     "`dmesg -T`, or in `sacct -j JOB_ID -o State,ExitCode,MaxRSS`, and pass those too."
 )
 _IF_IT_DIED = f"If the job did die, the reason went elsewhere. {_FIND_THE_REAL_ERROR}"
+LATE_ERROR_NOTE = (
+    "CUDA reports errors late: the traceback shows where this one surfaced, and the guilty "
+    "operation may have run earlier."
+)
 _SYNCHRONOUS_RUN = "CUDA_LAUNCH_BLOCKING=1 {run}, which stops at the guilty line."
 
 
@@ -48,6 +53,8 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         warnings=tuple(w for w in warnings if w and w.cause not in explained),
         errors=tuple(cascade.account_for(symptoms, root)),
         assumptions=unread,
+        environment=setup.stated(),
+        passages=tuple(evidence.all(Passage)),
     )
 
 
@@ -135,10 +142,7 @@ def _notes(incident: Incident) -> tuple[str, ...]:
     notes = []
     root = incident.root
     if root.signature.late and incident.frames:
-        notes.append(
-            "CUDA reports errors late: the traceback shows where this one surfaced, and the "
-            "guilty operation may have run earlier."
-        )
+        notes.append(LATE_ERROR_NOTE)
     other_ranks = {s.message.rank for s in incident.symptoms if cascade.is_fatal(s)} - {None}
     if root.message.rank is not None and len(other_ranks) > 1 and root.role < Role.STOPPED:
         notes.append(f"The first failure was on rank {root.message.rank}.")

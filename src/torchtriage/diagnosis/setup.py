@@ -9,6 +9,7 @@ from torchtriage.catalog import builds
 from torchtriage.catalog.cards import Card, find_card
 from torchtriage.catalog.releases import Span, dated_wordings, release_of_stamp
 from torchtriage.catalog.tables import Version, dotted, version
+from torchtriage.diagnosis.findings import Setting
 from torchtriage.evidence import CardReading, Evidence, Fact, Message, Quote, Topic
 
 
@@ -123,6 +124,16 @@ class Setup:
     @property
     def windows(self) -> bool:
         return self.system is not None and self.system.value == "windows"
+
+    def stated(self) -> tuple[Setting, ...]:
+        values = {
+            "PyTorch": dotted(self.torch.release),
+            "PyTorch's CUDA": self.torch_cuda.value if self.torch_cuda else "",
+            "Driver": self.driver.value if self.driver else "",
+            "Cards": ", ".join(card.name for card in self.cards),
+            "System": self.system.value if self.system else "",
+        }
+        return tuple(Setting(name, value) for name, value in values.items() if value)
 
     def install_advice(self) -> str:
         build = builds.best_build(self.capabilities, self.driver_cuda, self.torch.release)

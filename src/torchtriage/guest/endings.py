@@ -44,6 +44,8 @@ def watch_for_the_end(
                     real_run()
                 except Exception as error:
                     on_exception(error)
+                    # The traceback that is printed does not show this wrapper.
+                    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                     raise
                 finally:
                     on_end()

@@ -11,7 +11,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_LARGE = ("torch", "torch._dynamo")
+from torchtriage.guest.settings import Settings
+
+# Only a rehearsal may hasten them: in a real run the collector is the script's own.
+_settings = Settings.inherited()
+_LARGE = ("torch", "torch._dynamo") if _settings and _settings.rehearsal else ()
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {name: [] for name in _LARGE}
 
 

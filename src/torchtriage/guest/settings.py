@@ -10,11 +10,11 @@ from typing import Any
 VARIABLE = "TORCHTRIAGE_GUEST"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
     records: str  # the folder that each process writes its records into
     scratch: str  # a folder that is deleted when the command has ended
-    cards: list[tuple[str, int]] = field(default_factory=list)  # catalog name, and memory in MiB
+    cards: list[dict[str, Any]] = field(default_factory=list)  # the fields of each catalog Card
     steps: int = 3
     all_batches: bool = False
     values: bool = False

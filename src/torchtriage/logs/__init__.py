@@ -8,6 +8,7 @@ from torchtriage.logs.lines import clean_lines
 from torchtriage.logs.memory_series import MemorySeriesReader
 from torchtriage.logs.messages import MessageReader
 from torchtriage.logs.nvidia_smi import NvidiaSmiReader
+from torchtriage.logs.passages import PassageKeeper
 from torchtriage.logs.skim import Skim
 from torchtriage.logs.statements import StatementReader
 
@@ -44,8 +45,8 @@ def read_text(text: str, source: str = "text") -> Evidence:
 
 def _observe(chunks: Iterable[str], source: str, room: int) -> list[Observation]:
     readers = (MessageReader(room), StatementReader(), NvidiaSmiReader(room), MemorySeriesReader())
-    skim = Skim(source)
-    for line in clean_lines(skim.blocks(chunks), source):
+    skim, passages = Skim(source), PassageKeeper(source, room)
+    for line in clean_lines(passages.passing(skim.blocks(chunks)), source):
         for reader in readers:
             reader.read(line)
-    return [*(seen for reader in readers for seen in reader.finish()), *skim.finish()]
+    return [seen for part in (*readers, skim, passages) for seen in part.finish()]

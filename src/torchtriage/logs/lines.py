@@ -62,12 +62,16 @@ class Line:
     quote: Quote
 
 
+def without_escapes(text: str) -> str:
+    return _ESCAPES.sub("", text.replace("\0", ""))
+
+
 def clean_lines(blocks: Iterable[Block], source: str) -> Iterator[Line]:
     """Line numbers count newlines, as an editor does; a redrawn progress bar keeps its number."""
     time = ""
     for block in blocks:
         follows_gap = block.follows_gap
-        text = _ESCAPES.sub("", block.text.replace("\0", ""))
+        text = without_escapes(block.text)
         for number, whole_line in enumerate(text.split("\n"), start=block.first_line):
             rank = None
             for piece in _pieces(whole_line):

@@ -28,7 +28,7 @@ class BadCommand(Exception):
     """Its text is one line for the user."""
 
 
-def resolve(command: Sequence[str]) -> list[str]:
+def resolve(command: Sequence[str], needs_guest: bool = True) -> list[str]:
     """`train.py --lr 1` is short for the Python on PATH."""
     program, *arguments = command
     if program.endswith(".py"):
@@ -40,13 +40,18 @@ def resolve(command: Sequence[str]) -> list[str]:
         return [python, *command]
     if not shutil.which(program):
         raise BadCommand(f"{program}: no such command")
-    if Path(program).name.startswith("python"):
+    if needs_guest and Path(program).name.startswith("python"):
         for argument in arguments:
             if not argument.startswith("-") or argument in ("-c", "-m"):
                 break
             if re.match(r"-[a-bd-lnp-zA-V]*[IES]", argument):
                 raise BadCommand(f"python {argument} shuts torchtriage out; leave that flag off")
     return list(command)
+
+
+def environment_for(settings: Settings) -> dict[str, str]:
+    python_path = filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")])
+    return {**os.environ, VARIABLE: settings.encode(), "PYTHONPATH": os.pathsep.join(python_path)}
 
 
 def launch(

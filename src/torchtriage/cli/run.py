@@ -1,0 +1,89 @@
+"""Run a command unchanged, record the cards and the host, and explain a failure."""
+
+import argparse
+import contextlib
+import math
+import sys
+
+from torchtriage.cli import output
+from torchtriage.evidence import Evidence
+from torchtriage.report.terminal import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", metavar="DIR", help="a new folder for the recording (default: torchtriage-DATE)"
+    )
+    parser.add_argument(
+        "--trace",
+        action="store_true",
+        help="run synchronously and note each operation, to pin a late error or a crash; slow",
+    )
+    parser.add_argument(
+        "--hang-after",
+        type=_seconds,
+        default=0.0,
+        metavar="SECONDS",
+        help="after so long without progress, report where each rank is",
+    )
+    output.add_report_arguments(parser)
+    parser.add_argument(
+        "script",
+        nargs=argparse.REMAINDER,
+        metavar="COMMAND",
+        help="any command line, such as: train.py --lr 1, or: torchrun --nproc_per_node=2 train.py",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    # Imported here, so that the other commands start without them.
+    from torchtriage.diagnosis.recorded import diagnose_recording, live_warnings
+    from torchtriage.recorder.folder import Refused
+    from torchtriage.recorder.launch import BadCommand
+    from torchtriage.recorder.run import Plan, Run
+
+    command = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not command:
+        raise output.UsageError("run needs a command, such as: run train.py")
+    output.refuse_to_overwrite(command, options)
+    plan = Plan(
+        options.out, options.trace, options.hang_after, output.owns_standard_output(options)
+    )
+    warned: set[str] = set()
+
+    def warn(evidence: Evidence) -> None:
+        for subject, text in live_warnings(evidence):
+            if subject not in warned:
+                warned.add(subject)
+                _say(text)
+
+    try:
+        job = Run(command, plan, _say)
+        status = job.wait(warn)
+    except (BadCommand, Refused) as error:
+        raise output.UsageError(str(error)) from error
+    # From here on, whatever happens, the status is the command's.
+    try:
+        diagnosis = diagnose_recording(job.evidence(status))
+        _say(f"recorded in {job.folder}\n" if job.folder.is_dir() else "nothing was recorded\n")
+        output.show(diagnosis, options, to_stderr=True)
+    except KeyboardInterrupt:
+        pass
+    except Exception as error:
+        _say(f"no report: {error if isinstance(error, output.UsageError) else repr(error)}")
+    # Windows' statuses are unsigned, and Python exits with a signed one.
+    return 128 - status if status < 0 else status - 2**32 * (status >= 2**31)
+
+
+def _say(text: str) -> None:
+    """On a line of its own, since a progress bar may be half drawn."""
+    lines = "\n".join(map(printable, text.split("\n")))
+    with contextlib.suppress(OSError):
+        print(f"\ntorchtriage: {lines}", file=sys.stderr, flush=True)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError("must be a number of seconds, above 0")

@@ -1,0 +1,104 @@
+"""What a recording holds about a real run. Times are seconds since 1970, by each node's clock."""
+
+from dataclasses import dataclass
+
+from torchtriage.evidence import Observation, Quote
+from torchtriage.evidence.machine import Holder, Host
+
+
+@dataclass(frozen=True)
+class Job(Observation):
+    """The command, on one node."""
+
+    node: str
+    command: str
+    started: float
+    last_seen: float
+    status: int | None  # negative for a signal; None if the recording has no end
+    running: bool
+    stopped_by: str  # the signal that the recorder got, if the command ended after it
+    watched_inside: bool
+    torch_imported: float | None
+    settings: tuple[tuple[str, str], ...]  # its versions and allowed environment variables
+    quote: Quote
+
+
+@dataclass(frozen=True)
+class Pace:
+    step: int
+    time: float
+    seconds: float  # of the fastest step since the last note, which no evaluation has held up
+
+
+@dataclass(frozen=True)
+class Training(Observation):
+    """The steps of one process."""
+
+    node: str
+    process: str
+    paces: tuple[Pace, ...]
+    quote: Quote
+
+
+@dataclass(frozen=True)
+class Allocator:
+    """PyTorch's figures for one card."""
+
+    step: int
+    time: float
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    quote: Quote
+
+
+@dataclass(frozen=True)
+class CardSample:
+    """The driver's figures for one card."""
+
+    time: float
+    used_bytes: int
+    others_bytes: int  # held by processes that are not the job's, as far as can be told
+    others: tuple[Holder, ...]
+    throttled_by: tuple[str, ...]
+    quote: Quote
+
+
+@dataclass(frozen=True)
+class Fullness:
+    """A card at the moment of an exception."""
+
+    allocator: Allocator
+    free_bytes: int | None
+    quote: Quote
+
+
+@dataclass(frozen=True)
+class WatchedCard(Observation):
+    """A card as one process used it. With no process, the card that a job takes by default."""
+
+    node: str
+    process: str
+    device: int
+    name: str
+    capacity_bytes: int
+    spills: bool  # Windows moves what does not fit into RAM
+    notes: tuple[Allocator, ...]
+    samples: tuple[CardSample, ...]
+    at_failure: Fullness | None
+    quote: Quote
+
+
+@dataclass(frozen=True)
+class HostSample:
+    time: float
+    job_bytes: int | None  # of the whole process tree
+    host: Host
+    quote: Quote
+
+
+@dataclass(frozen=True)
+class WatchedHost(Observation):
+    node: str
+    samples: tuple[HostSample, ...]

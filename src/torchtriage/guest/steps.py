@@ -1,0 +1,200 @@
+"""Notes each step's time and the allocator's figures. A step ends when the optimizer has stepped.
+
+Nothing here starts CUDA, waits for the card, allocates on it or resets a figure.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torchtriage.guest.privacy import allowed_environment
+from torchtriage.guest.run_records import RunRecords
+
+# A record covers at most this share of the steps before it, so their number grows as a logarithm.
+_RECORDS_PER_FOLD = 128
+_RECENT_SECONDS = 1.0
+# Between records, reading the allocator takes at most this share of the time.
+_READING_SHARE = 0.003
+
+
+_counting: list[Steps] = []
+
+
+def taken() -> int:
+    """By this process so far."""
+    return sum(steps.step for steps in _counting)
+
+
+class Steps:
+    def __init__(self, records: RunRecords) -> None:
+        self._records = records
+        self._torch: Any = None
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.step = self._recorded_step = 0
+        self._stepped_at = self._recorded_at = time.perf_counter()
+        self._write_again_at = self._read_again_at = 0.0
+        self._fastest = math.inf
+        self._leader: Callable[[], object] = lambda: None
+        self._followers: set[int] = set()
+        self._devices: list[int] = []
+        self._window: dict[int, dict[str, int]] = {}
+        self._broken = False
+
+    def install(self, torch: Any) -> None:
+        self._torch = torch
+        _counting.append(self)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._start_afresh)
+        is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None)
+        is_compiling = is_compiling or getattr(torch._utils, "is_compiling", bool)
+
+        def hook(optimizer: object, *_: object) -> None:
+            if not is_compiling():
+                self._stepped(optimizer)
+
+        module = sys.modules["torch.optim.optimizer"]
+        getattr(module, "register_optimizer_step_post_hook", _wrap_each_optimizer)(hook)
+
+    def finish(self) -> None:
+        with contextlib.suppress(Exception):
+            if self.step > self._recorded_step:
+                self._record_window()
+
+    def note_failure(self) -> None:
+        """The traceback still holds the failed step's tensors, so this is how full the card was."""
+        self.finish()
+        if self._torch and self._find_devices():
+            cards = [{**self._figures(i), "free_bytes": self._free(i)} for i in self._devices]
+            self._records.write("memory", cards=cards)
+
+    def _stepped(self, optimizer: object) -> None:
+        try:
+            if not self._broken and self._leads(optimizer):
+                self._note_step()
+        except Exception as error:
+            self._broken = True
+            self._records.write("gap", text=f"steps could not be noted ({type(error).__name__})")
+
+    def _leads(self, optimizer: object) -> bool:
+        """Of several optimizers one counts the steps, until another steps twice without it."""
+        leader = self._leader()
+        if leader is not optimizer:
+            if leader is not None and id(optimizer) not in self._followers:
+                self._followers.add(id(optimizer))
+                return False
+            self._leader = weakref.ref(optimizer)
+        self._followers.clear()
+        return True
+
+    def _note_step(self) -> None:
+        now = time.perf_counter()
+        seconds, self._stepped_at = now - self._stepped_at, now
+        self.step += 1
+        self._fastest = min(self._fastest, seconds)
+        closes = self.step - self._recorded_step >= self.step // _RECORDS_PER_FOLD
+        writes = closes or now >= self._write_again_at
+        if not (writes or now >= self._read_again_at):
+            return
+        if writes:
+            self._find_devices()
+        started = time.perf_counter()
+        cards = [self._figures(device) for device in self._devices]
+        self._read_again_at = now + (time.perf_counter() - started) / _READING_SHARE
+        for card in cards:
+            seen = self._window.get(card["device"], card)
+            merged = {name: max(figure, seen[name]) for name, figure in card.items()}
+            merged["allocated_bytes"] = min(card["allocated_bytes"], seen["allocated_bytes"])
+            self._window[card["device"]] = merged
+        if closes:
+            self._record_window()
+        elif writes:
+            self._records.write_recent("steps", **_note(self.step, 1, seconds, seconds, cards))
+        if writes:
+            self._write_again_at = now + _RECENT_SECONDS
+
+    def _record_window(self) -> None:
+        count = self.step - self._recorded_step
+        mean = (self._stepped_at - self._recorded_at) / count
+        cards = list(self._window.values())
+        self._records.write("steps", **_note(self.step, count, mean, self._fastest, cards))
+        self._recorded_step, self._recorded_at = self.step, self._stepped_at
+        self._fastest, self._window = math.inf, {}
+
+    def _find_devices(self) -> list[int]:
+        """Those that this process has put something on."""
+        cuda = self._torch.cuda
+        if cuda.is_initialized():
+            for device in range(cuda.device_count()):
+                if device not in self._devices and self._figures(device)["peak_reserved_bytes"]:
+                    self._devices.append(device)
+                    self._record_card(device)
+        return self._devices
+
+    def _record_card(self, device: int) -> None:
+        card = self._torch.cuda.get_device_properties(device)
+        self._records.write(
+            "card",
+            device=device,
+            name=card.name,
+            uuid=str(getattr(card, "uuid", "")),
+            capability=[card.major, card.minor],
+            total_bytes=card.total_memory,
+            environment=allowed_environment(),  # the script may have chosen its cards itself
+        )
+
+    def _figures(self, device: int) -> dict[str, int]:
+        stats = self._torch.cuda.memory_stats_as_nested_dict(device)
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        return {
+            "device": device,
+            "allocated_bytes": allocated["current"],
+            "reserved_bytes": reserved["current"],
+            "peak_allocated_bytes": allocated["peak"],
+            "peak_reserved_bytes": reserved["peak"],
+        }
+
+    def _free(self, device: int) -> int | None:
+        try:
+            return int(self._torch.cuda.mem_get_info(device)[0])
+        except Exception:  # before torch 1.10, or the context is broken
+            return None
+
+
+def _note(step: int, count: int, mean: float, fastest: float, cards: object) -> dict[str, Any]:
+    seconds = {"seconds": round(mean, 6), "fastest_seconds": round(fastest, 6)}
+    return {"step": step, "count": count, **seconds, "cards": cards}
+
+
+def _wrap_each_optimizer(hook: Callable[[object], None]) -> None:
+    """Before torch 2.0 there is no hook, so a class's `step` is wrapped when it is first used."""
+    base = sys.modules["torch.optim"].Optimizer
+    real_init = base.__init__
+
+    @functools.wraps(real_init)
+    def init(optimizer: Any, *arguments: Any, **keywords: Any) -> None:
+        real_init(optimizer, *arguments, **keywords)
+        real_step = type(optimizer).step
+        if getattr(real_step, "_watched", False):
+            return
+
+        @functools.wraps(real_step)
+        def step(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = real_step(self, *arguments, **keywords)
+            if getattr(type(self).step, "_watched", None) is step:
+                hook(self)  # else a subclass has called it, and will tell
+            return result
+
+        step._watched = step  # type: ignore[attr-defined]
+        type(optimizer).step = step
+
+    base.__init__ = init

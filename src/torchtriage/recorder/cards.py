@@ -1,0 +1,161 @@
+"""Joins what the driver showed of each card to what the processes noted from inside."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchtriage.catalog.tables import dotted
+from torchtriage.evidence import MIB, CardHolder, CardReading, Fact, Observation, Quote, Topic
+from torchtriage.evidence.machine import Driver, Gpu, GpuState, Holder
+from torchtriage.evidence.recording import Allocator, CardSample, Fullness, WatchedCard
+from torchtriage.machine.visibility import visible
+from torchtriage.recorder import schema
+from torchtriage.recorder.recording import Record, Recording, quote
+from torchtriage.recorder.series import grouped, steps_by_process
+
+
+def read(recording: Recording) -> Iterator[Observation]:
+    steps, failures = steps_by_process(recording), grouped(recording.of("memory"), "process")
+    for node in dict.fromkeys(start["node"] for start in recording.of("start")):
+        samples: dict[str, tuple[CardSample, ...]] = {}
+        for used, gpu in cards_used(recording, node):
+            device, process = used["device"], used["process"] if used["kind"] == "card" else ""
+            said = quote(used, f"cuda:{device} is {used['name']}")
+            if gpu and gpu.uuid not in samples:
+                states = _states(recording, node, gpu)
+                samples[gpu.uuid] = tuple(_sample(device, gpu, *state) for state in states)
+            notes = (_allocator(note, device) for note in steps.get(process, ()))
+            card = WatchedCard(
+                node,
+                process,
+                device,
+                used["name"],
+                used["total_bytes"],
+                bool(gpu and gpu.wddm),
+                tuple(filter(None, notes)),
+                samples[gpu.uuid] if gpu else (),
+                _fullness(failures.get(process, []), device),
+                said,
+            )
+            if card.capacity_bytes > 0:
+                yield card
+            yield Fact(Topic.CARD, card.name, said)
+            yield Fact(Topic.CAPABILITY, dotted(tuple(used["capability"])), said)
+    # A report shows one machine: the one that failed first.
+    firsts = [*recording.of("exception"), *recording.of("crash"), *recording.of("start")]
+    for first in firsts[:1]:
+        yield from _machine(recording, first["node"], first["process"])
+
+
+def cards_used(recording: Recording, node: str) -> list[tuple[Record, Gpu | None]]:
+    """If no process has said which it uses, `cuda:0` is taken."""
+    gpus = _gpus(recording, node)
+    if used := recording.of("card", node):
+        return [(card, _same_card(card, gpus)) for card in used]
+    return [
+        ({**start, **vars(gpu), "device": 0, "total_bytes": gpu.total_bytes or 0}, gpu)
+        for start in recording.of("start", node)[:1]
+        for gpu in visible(gpus, start["environment"])[:1]
+    ]
+
+
+def _gpus(recording: Recording, node: str) -> list[Gpu]:
+    machines = recording.of("machine", node)[:1]
+    return [Gpu(**schema.fields(gpu, schema.GPU)) for m in machines for gpu in m["gpus"]]
+
+
+def _same_card(card: Record, gpus: list[Gpu]) -> Gpu | None:
+    """Older PyTorch tells no UUID. CUDA's order is a guess then, which the name corrects."""
+    by_uuid = [gpu for gpu in gpus if card["uuid"] and gpu.uuid.endswith(card["uuid"])]
+    by_order = visible(gpus, card["environment"])[card["device"] :][:1]
+    by_name = [gpu for gpu in (*by_order, *gpus) if gpu.name == card["name"]]
+    return next(iter(by_uuid or by_name or by_order), None)
+
+
+def _states(recording: Recording, node: str, gpu: Gpu) -> list[tuple[Record, Record]]:
+    return [
+        (sample, state)
+        for sample in recording.of("cards", node)
+        for state in sample["cards"]
+        if state["uuid"] == gpu.uuid and state.get("used_bytes") is not None
+    ]
+
+
+def _sample(device: int, gpu: Gpu, record: Record, state: Record) -> CardSample:
+    others = tuple(Holder(**schema.fields(holder, schema.HOLDER)) for holder in state["others"])
+    text = (
+        f"cuda:{device}: {state['used_bytes'] // MIB:,} of {(gpu.total_bytes or 0) // MIB:,} MiB "
+        f"in use, {state['others_bytes'] // MIB:,} MiB of it outside this job"
+    )
+    return CardSample(
+        record["time"],
+        state["used_bytes"],
+        state["others_bytes"],
+        others,
+        tuple(state["throttled_by"]),
+        quote(record, text),
+    )
+
+
+def _allocator(record: Record, device: int) -> Allocator | None:
+    for card in record["cards"]:
+        if card["device"] == device:
+            return Allocator(
+                record.get("step", 0),
+                record["time"],
+                card["allocated_bytes"],
+                card["reserved_bytes"],
+                card["peak_allocated_bytes"],
+                card["peak_reserved_bytes"],
+                quote(record, f"cuda:{device}: {card['allocated_bytes'] // MIB:,} MiB allocated"),
+            )
+    return None
+
+
+def _fullness(records: list[Record], device: int) -> Fullness | None:
+    for record in records[:1]:
+        if allocator := _allocator(record, device):
+            free = next(c.get("free_bytes") for c in record["cards"] if c["device"] == device)
+            text = f"{allocator.quote.text}, {allocator.reserved_bytes // MIB:,} MiB reserved"
+            text += "" if free is None else f", {free // MIB:,} MiB free"
+            return Fullness(allocator, free, quote(record, text))
+    return None
+
+
+def _machine(recording: Recording, node: str, process: str) -> Iterator[Observation]:
+    for machine in recording.of("machine", node)[:1]:
+        driver = Driver(machine["driver"], tuple(machine["driver_cuda"]), machine["problem"])
+        yield driver
+        yield from _gpus(recording, node)
+        if driver.version:
+            said = quote(machine, f"driver {driver.version}")
+            yield Fact(Topic.DRIVER, driver.version, said)
+            yield Fact(Topic.DRIVER_CUDA, dotted(driver.cuda), said)
+    used = cards_used(recording, node)
+    own = [pair for pair in used if pair[0]["process"] == process]
+    for gpu, device in {gpu: card["device"] for card, gpu in own or used if gpu}.items():
+        for record, state in _states(recording, node, gpu)[-1:]:
+            sample = _sample(device, gpu, record, state)
+            last = GpuState(**schema.fields(state, schema.GPU_STATE))
+            yield replace(last, holders=sample.others)
+            if gpu.total_bytes:
+                yield _reading(device, gpu, last, sample.others_bytes, sample.quote)
+            for other in sample.others:
+                if not other.graphics:
+                    yield CardHolder(
+                        device, other.pid, other.name, other.used_bytes or 0, sample.quote
+                    )
+
+
+def _reading(device: int, gpu: Gpu, state: GpuState, others_bytes: int, said: Quote) -> CardReading:
+    """The card as nvidia-smi would show it without the job."""
+    return CardReading(
+        device,
+        gpu.name,
+        others_bytes,
+        gpu.total_bytes or 0,
+        state.celsius,
+        gpu.compute_mode != "default",
+        gpu.drives_display,
+        state.uncorrected_ecc_errors or 0,
+        said,
+    )

@@ -1,0 +1,88 @@
+"""Turns a recording into evidence."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from torchtriage.evidence import Assumption, Evidence, Fact, Observation, Topic, Unread
+from torchtriage.evidence.recording import Job
+from torchtriage.recorder import cards, failures, hangs, operations, series
+from torchtriage.recorder.recording import Recording, UnreadableRecording, is_running, quote
+
+_STOP_SIGNALS = ("SIGINT", "SIGBREAK", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU")
+# A job that is told to stop may first save a checkpoint.
+_SECONDS_TO_STOP = 600
+
+
+def observe_folder(folder: Path) -> Evidence:
+    recording = Recording(folder)
+    if not recording.of("start"):
+        raise UnreadableRecording(f"{folder}: is a recording, but its records are lost or damaged")
+    return observe(recording)
+
+
+def observe(recording: Recording) -> Evidence:
+    observations: list[Observation] = [*map(Unread, recording.notes)]
+    for read in _READERS:
+        try:
+            observations += list(read(recording))
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            observations.append(Unread(f"{recording.folder}: a part is damaged ({error!r})"))
+    return Evidence(tuple(observations))
+
+
+def _jobs(recording: Recording) -> Iterator[Job]:
+    for start in {start["node"]: start for start in recording.of("start")}.values():
+        node = start["node"]
+        end = next(iter(recording.of("end", node)), None)
+        last_seen, processes = recording.last_seen(node), recording.of("process", node)
+        received = [
+            signal["name"]
+            for signal in recording.of("signal", node)
+            if last_seen - signal["time"] < _SECONDS_TO_STOP
+            and (signal["name"] in _STOP_SIGNALS or (end and end["signal"] == signal["name"]))
+        ]
+        settings = {"System": start["system"]}
+        for process in (recording.of("card", node) or processes or [start])[:1]:
+            settings |= process["environment"]
+        yield Job(
+            node,
+            start["command"],
+            start["time"],
+            last_seen,
+            end["status"] if end else None,
+            is_running(recording, start),
+            received[0] if received else "",
+            bool(processes),
+            next((record["time"] for record in recording.of("torch", node)), None),
+            (*(("Python", process["python"]) for process in processes[:1]), *settings.items()),
+            quote(end or start, start["command"]),
+        )
+
+
+def _facts(recording: Recording) -> Iterator[Observation]:
+    for record in recording.of("torch")[:1]:
+        said = quote(record, f"torch {record['version']}")
+        yield Fact(Topic.TORCH, record["version"], said)
+        if record.get("cuda") or "rocm" not in record["version"]:
+            yield Fact(Topic.TORCH_CUDA, record.get("cuda") or "cpu", said)
+    for start in recording.of("start")[:1]:
+        system = start["system"].lower()
+        if "windows" in system or "microsoft" in system:
+            value = "windows" if "windows" in system else "wsl"
+            yield Fact(Topic.SYSTEM, value, quote(start, start["system"]))
+        if batch := re.search(r"batch[_-]?size[ =]([1-9]\d{0,6})\b", start["command"]):
+            yield Fact(Topic.BATCH_SIZE, batch[1], quote(start, start["command"]))
+    for text in dict.fromkeys(gap["text"] for gap in recording.of("gap")):
+        yield Assumption(f"The recording has a gap: {text}.")
+
+
+_READERS: tuple[Callable[[Recording], Iterable[Observation]], ...] = (
+    _jobs,
+    _facts,
+    failures.read,
+    series.read,
+    cards.read,
+    operations.read,
+    hangs.read,
+)

@@ -1,0 +1,168 @@
+"""Opens a recording's folder. docs/recording.md describes the format."""
+
+import json
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from torchtriage.evidence import GIB, MIB, Frame, Quote
+from torchtriage.logs import UnreadableInput
+from torchtriage.recorder.schema import is_sound
+
+FORMAT = 1
+MARK = "recording.json"
+WHAT = "torchtriage recording"
+RECORDER = "recorder"
+
+Record = dict[str, Any]
+
+_MAX_FILE_BYTES = 8 * MIB
+_MAX_BYTES = 2 * GIB
+# Of a larger recording, the series are thinned out evenly, but for their ends.
+_BYTES_READ_WHOLE = 6 * MIB
+_SERIES = tuple(b'{"kind": "%s"' % kind for kind in (b"steps", b"sample", b"cards"))
+_LAST_LINES = 8
+# A recorder writes every few seconds. This leaves room for clocks that disagree.
+_SILENCE_SECONDS = 120
+
+
+class UnreadableRecording(UnreadableInput):
+    pass
+
+
+class Recording:
+    def __init__(
+        self, folder: Path, node: str = "node-*", unwritten: Iterable[tuple[str, bytes]] = ()
+    ) -> None:
+        """`unwritten` is what a full disk has refused this process, by file."""
+        self.folder = folder
+        self.notes: list[str] = []
+        self.printed: dict[str, dict[str, str]] = defaultdict(dict)  # by node, then by file
+        self._by_kind: dict[str, list[Record]] = defaultdict(list)
+        extra: dict[Path, bytes] = defaultdict(bytes)
+        for name, lines in unwritten:
+            extra[folder.joinpath(*Path(name).parts[-2:])] += b"\n" + lines
+        if not extra:
+            _check_mark(folder)
+        paths = sorted({*folder.glob(f"{node}/*.jsonl"), *folder.glob(f"{node}/*.log"), *extra})
+        total_bytes = sum(min(_size(path), _MAX_FILE_BYTES) for path in paths)
+        if total_bytes > _MAX_BYTES:
+            raise UnreadableRecording(
+                f"{folder}: is larger than {_MAX_BYTES // GIB} GiB, the limit for a recording; "
+                "move the folders of some nodes out of it"
+            )
+        for path in paths:
+            content = self._content(path) + extra[path]
+            if path.suffix == ".log":
+                self.printed[path.parent.name][str(path)] = content.decode(errors="replace")
+            else:
+                self._parse(path, content, 1 + total_bytes // _BYTES_READ_WHOLE)
+        for records in self._by_kind.values():
+            records.sort(key=lambda record: record["time"])
+
+    def of(self, kind: str, node: str = "") -> list[Record]:
+        """In order of time. Each record also has its `node`, `process`, `source` and `line`."""
+        records = self._by_kind.get(kind, [])
+        return [record for record in records if record["node"] == node] if node else records
+
+    def last_seen(self, node: str) -> float:
+        kinds = ("start", "sample", "steps", "end")
+        return max((r["time"] for kind in kinds for r in self.of(kind, node)[-1:]), default=0.0)
+
+    def _content(self, path: Path) -> bytes:
+        try:
+            if _size(path) > _MAX_FILE_BYTES:
+                self.notes.append(f"{path}: is larger than any that torchtriage writes; not read")
+            elif path.is_file():
+                return path.read_bytes()
+        except FileNotFoundError:
+            pass  # the recorder has just dropped an old segment
+        except OSError as error:
+            self.notes.append(f"{path}: {error.strerror}")
+        return b""
+
+    def _parse(self, path: Path, content: bytes, stride: int) -> None:
+        node, stem = path.parent.name, path.stem.partition(".recent-")[0]
+        place = {"node": node, "process": f"{node}/{stem}", "source": str(path)}
+        lines, damaged, passed = content.split(b"\n"), 0, dict.fromkeys(_SERIES, -1)
+        for number, line in enumerate(lines, start=1):
+            if stride > 1 and number < len(lines) - _LAST_LINES and line.startswith(_SERIES):
+                kind = line[: line.index(b'"', 10) + 1]
+                passed[kind] += 1
+                if passed[kind] % stride:
+                    continue
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if is_sound(record):
+                self._by_kind[record["kind"]].append({**record, **place, "line": number})
+            elif line.strip() and number < len(lines):  # a kill may cut the last line short
+                damaged += 1
+        if damaged:
+            self.notes.append(f"{path}: {damaged:,} damaged lines were passed over")
+
+
+def is_recording(path: str) -> bool:
+    folder = Path(path)
+    has_nodes = folder.is_dir() and any(folder.glob(f"node-*/{RECORDER}.jsonl"))
+    return has_nodes or (os.path.isfile(folder / MARK) and WHAT.encode() in _mark(folder))
+
+
+def is_running(recording: Recording, start: Record) -> bool:
+    if recording.of("end", start["node"]):
+        return False
+    if start["host"] != socket.gethostname():
+        return abs(time.time() - recording.last_seen(start["node"])) < _SILENCE_SECONDS
+    try:
+        recorder = psutil.Process(start["pid"])
+        # A later process may have been given the pid.
+        age = start["time"] - recorder.create_time()
+        return -2 < age < _SILENCE_SECONDS and recorder.status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, ValueError, OverflowError):
+        return False
+
+
+def quote(record: Record, text: str) -> Quote:
+    return Quote(text, record["source"], record["line"])
+
+
+def frames_of(record: Record) -> tuple[Frame, ...]:
+    return tuple(Frame(f["file"], f["line"], f["function"], f["code"]) for f in record["frames"])
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _mark(folder: Path) -> bytes:
+    try:
+        with open(folder / MARK, "rb") as file:
+            return file.read(4096)
+    except OSError as error:
+        raise UnreadableRecording(f"{folder / MARK}: {error.strerror}") from error
+
+
+def _check_mark(folder: Path) -> None:
+    try:
+        mark = json.loads(_mark(folder))
+    except (ValueError, RecursionError):
+        mark = None
+    if not (
+        isinstance(mark, dict) and mark.get("what") == WHAT and type(mark.get("format")) is int
+    ):
+        raise UnreadableRecording(f"{folder / MARK}: is damaged, or is not torchtriage's")
+    if mark["format"] != FORMAT:
+        raise UnreadableRecording(
+            f"{folder}: is a recording of format {mark['format']}, and this torchtriage reads "
+            f"format {FORMAT}; upgrade it: pip install -U torchtriage"
+        )
