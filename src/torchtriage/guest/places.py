@@ -70,7 +70,10 @@ def running_modules(stack: Stack) -> list[Any]:
 
 def module_path(stack: Stack) -> str:
     """The innermost module that was running, such as `Net.blocks.2.fc (Linear)`, or ''."""
-    running = running_modules(stack)
+    return path_of(running_modules(stack))
+
+
+def path_of(running: list[Any]) -> str:
     if not running:
         return ""
     innermost = running[-1]

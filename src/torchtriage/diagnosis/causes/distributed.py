@@ -362,4 +362,27 @@ class BadDeviceIndex(Cause):
         return super().summary(incident)
 
 
-CAUSES = (RankDesync(), Network(), BadDeviceIndex())
+class Hang(Cause):
+    """The job stood still, and no rank was waiting in a collective for another.
+
+    `torchtriage run --hang-after SECONDS` shows the line. In a DataLoader, the workers are stuck:
+    on a slow file system, or on a lock that they inherited by `fork` (OpenCV, tokenizers, h5py).
+    At `.item()`, `.cpu()` or `synchronize()`, an earlier kernel has not returned.
+
+    A slow download or checkpoint looks the same until it ends.
+    """
+
+    id = "hang"
+    title = "the job stood still"
+    check = "torchtriage run --hang-after 60 {run}"
+    general_summary = "The job may be waiting for something that never comes."
+    general_fixes = (
+        (
+            "See what that line waits for. In a DataLoader, try num_workers=0; at .item() or"
+            " .cpu(), --trace stops at the kernel that does not return."
+        ),
+        "If the line is only slow, give it more time, and raise --hang-after.",
+    )
+
+
+CAUSES = (RankDesync(), Network(), BadDeviceIndex(), Hang())

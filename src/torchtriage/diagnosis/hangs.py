@@ -1,0 +1,186 @@
+"""A job that stood still: a fault if it never moved again, and a warning if it did."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torchtriage.diagnosis import cascade, stack
+from torchtriage.diagnosis.causes import CAUSES, SIGNATURES
+from torchtriage.diagnosis.findings import Confidence, Diagnosis, Exhibit, Finding, Verdict
+from torchtriage.diagnosis.hang_picture import (
+    Disagreement,
+    Hang,
+    disagreement,
+    hang_among,
+    pending,
+    ranks_named,
+    waits,
+)
+from torchtriage.diagnosis.recognition import recognise
+from torchtriage.diagnosis.signature import Role
+from torchtriage.diagnosis.traced import CRASHES
+from torchtriage.evidence import Evidence, Frame, Message, Quote
+from torchtriage.evidence.operations import LastCollectives, Stall
+
+_FRAMES_IN_A_REPORT = 3
+_FRAMES_WHILE_RUNNING = 12
+_MAX_STACKS = 6
+# What ends a job that hangs: someone's patience, or a collective's.
+_ENDINGS_OF_A_HANG = ("job-ended", "rank-desync", "network")
+
+
+def with_hangs(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    hang = hang_among(evidence.all(Stall))
+    differing = disagreement(evidence.all(LastCollectives))
+    if not (hang or differing):
+        return diagnosis
+    explained = _has_its_own_cause(diagnosis, evidence)
+    if hang and not (explained or hang.anchor.ended):
+        return _led_by(_finding(hang, differing), diagnosis)
+    if differing and not explained:
+        return _led_by(_disagreeing(differing, evidence), diagnosis)
+    if not hang:
+        return diagnosis
+    finding = _finding(hang, None)
+    afterwards = " It went on afterwards." if hang.anchor.ended else ""
+    warning = replace(
+        finding,
+        confidence=Confidence.POSSIBLE,
+        summary=finding.summary + afterwards,
+        fixes=("If that pause is to be expected, raise --hang-after.",),
+    )
+    return replace(diagnosis, warnings=(*diagnosis.warnings, warning))
+
+
+def live_warnings(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    """Each with a key that stays the same while the job stands at the same lines."""
+    hang = hang_among(evidence.all(Stall))
+    if hang and hang.is_whole and not hang.anchor.ended:
+        lines = [_finding(hang, disagreement(evidence.all(LastCollectives))).summary]
+        for label, frames in _stacks(hang):
+            lines.append(f"  {label}:")
+            lines += (
+                f"    {frame.file}:{frame.line} in {frame.function}   {frame.code}".rstrip()
+                for frame in frames[-_FRAMES_WHILE_RUNNING:]
+            )
+        lines.append("  The job is left running. Ctrl-C ends it, and gives the diagnosis.")
+        key = tuple((s.rank, None if s.busy else stack.users_line(s.frames)) for s in hang.stalls)
+        yield str(key), "\n".join(lines)
+
+
+def _has_its_own_cause(diagnosis: Diagnosis, evidence: Evidence) -> bool:
+    for best in diagnosis.findings[:1]:
+        if best.cause in _ENDINGS_OF_A_HANG:
+            return False
+        if best.confidence is Confidence.CERTAIN:
+            return True
+    root = cascade.first_failure(recognise(evidence.all(Message), SIGNATURES), None)
+    return root is not None and (root.role < Role.STOPPED or root.message.signal in CRASHES)
+
+
+def _led_by(finding: Finding, diagnosis: Diagnosis) -> Diagnosis:
+    """How the job was ended in the end is no longer the question."""
+    return replace(
+        diagnosis,
+        verdict=Verdict.FAULT,
+        headline=finding.summary,
+        findings=(finding,),
+        ruled_out=tuple(out for out in diagnosis.ruled_out if out.cause != finding.cause),
+        next_steps=(),
+    )
+
+
+def _disagreeing(differing: Disagreement, evidence: Evidence) -> Finding:
+    cause = CAUSES["rank-desync"]
+    exhibits, location = [], None
+    for last, call in differing.sides:
+        text = f"rank {last.rank}: number {call.number:,} is {call.name}({call.sizes})"
+        exhibits.append(Exhibit(replace(last.quote, text=text)))
+        for message in evidence.all(Message):
+            if message.rank == last.rank and (own := stack.users_frames(message.frames)):
+                exhibits.append(Exhibit(stack.quote(own[-1]), f"rank {last.rank} failed here"))
+                location = location or stack.users_line(own)
+                break
+    return Finding(
+        cause.id,
+        cause.title,
+        Confidence.CERTAIN,
+        str(differing),
+        location,
+        tuple(exhibits),
+        cause.general_fixes[:1],
+    )
+
+
+def _finding(hang: Hang, differing: Disagreement | None) -> Finding:
+    suspect = (hang.awaited or [hang.anchor])[0]
+    cause, confidence, summary = _account(hang, differing)
+    fixes = CAUSES[cause].general_fixes
+    if hang.awaited and not differing:
+        first = f"Find what holds {ranks_named([suspect.rank])} up at that line; the others wait."
+        fixes = (first, *fixes)
+    exhibits = [
+        Exhibit(_shown(frame), label if frame is shown[-1] else "")
+        for label, frames in _stacks(hang)
+        for shown in [(stack.users_frames(frames) or frames)[-_FRAMES_IN_A_REPORT:]]
+        for frame in shown
+    ]
+    location = stack.users_line(suspect.frames)
+    return Finding(
+        cause, CAUSES[cause].title, confidence, summary, location, tuple(exhibits), fixes
+    )
+
+
+def _shown(frame: Frame) -> Quote:
+    return replace(stack.quote(frame), text=frame.code or f"in {frame.function}")
+
+
+def _account(hang: Hang, differing: Disagreement | None) -> tuple[str, Confidence, str]:
+    seconds = f"{hang.anchor.seconds:,.0f} s"
+    if not hang.waiting:
+        who = ranks_named(stall.rank for stall in hang.stalls if not stall.busy)
+        summary = f"{who.capitalize()} stood still for {seconds}{_where(hang.anchor)}."
+        return "hang", Confidence.LIKELY, summary
+    waited = (
+        f"{ranks_named(s.rank for s in hang.waiting if s not in hang.awaited)} waited {seconds}"
+    )
+    waited = waited.capitalize()
+    if differing:
+        return "rank-desync", Confidence.CERTAIN, f"{waited} for each other. {differing}"
+    call = pending(hang.anchor)
+    waited += f" in {call.name if call else 'a collective'}"
+    if hang.awaited:
+        suspect = hang.awaited[0]
+        doing = "was still computing" if suspect.busy else "stood still"
+        confidence = Confidence.POSSIBLE if suspect.busy else Confidence.LIKELY
+        who = ranks_named(stall.rank for stall in hang.awaited)
+        return "rank-desync", confidence, f"{waited} for {who}, which {doing}{_where(suspect)}."
+    if hang.silent_ranks:
+        return (
+            "rank-desync",
+            Confidence.LIKELY if hang.is_whole else Confidence.POSSIBLE,
+            f"{waited} for {ranks_named(hang.silent_ranks)}, of which there is no sign: ended,"
+            " stopped, or on a node that does not write to this folder.",
+        )
+    if call and call.number:
+        summary = f"{waited}, which every rank had started: the data did not get through."
+        return "network", Confidence.POSSIBLE, summary
+    return "rank-desync", Confidence.LIKELY, f"{waited} for each other."
+
+
+def _where(stall: Stall) -> str:
+    own = stack.users_line(stall.frames)
+    native = ", inside native code that keeps Python from running" * stall.holds_interpreter
+    return (f" at {own.file}:{own.line}" if own else "") + native
+
+
+def _stacks(hang: Hang) -> Iterator[tuple[str, Sequence[Frame]]]:
+    """Ranks at the same lines share a stack. Those that the others wait for come first."""
+    alike: dict[tuple[str, tuple[Frame, ...]], list[int | None]] = {}
+    for stall in (*hang.awaited, *(s for s in hang.stalls if s not in hang.awaited)):
+        call = pending(stall)
+        doing = "computing" if stall.busy else "standing"
+        if waits(stall):
+            doing = f"waiting in {call.name}" if call else "waiting"
+        alike.setdefault((doing, stall.frames), []).append(stall.rank)
+    for (doing, frames), ranks in list(alike.items())[:_MAX_STACKS]:
+        yield f"{ranks_named(ranks)}, {doing}", frames

@@ -1,0 +1,176 @@
+"""A thread that notes when its process stands still, and when it moves again."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+import torch
+
+from torchtriage.guest import places, steps
+from torchtriage.guest.hangs import STUCK_DUMP, collectives
+from torchtriage.guest.operations.clues import frames_of
+from torchtriage.guest.run_records import RunRecords
+
+_LOOKS_PER_LIMIT = 8
+_MAX_PAUSE_SECONDS = 1.0
+# A process that is only unwinding from an interrupt moves too, but not for this many looks.
+_MOVES_OF_A_BUSY_PROCESS = 3
+_MAX_PLACES = 10_000
+_MAX_FRAMES = 60
+# Later stalls are kept only while they are recent, as a job may have one in every epoch.
+_STALLS_KEPT = 5
+_SPAWN = os.path.join("torch", "multiprocessing", "spawn.py")
+
+
+class Watcher:
+    """A process advances by collectives, or without those by steps. Short of that it is busy if
+    it takes steps, runs a model or reaches new lines; otherwise it stands still."""
+
+    def __init__(self, limit: float, records: RunRecords, forked: bool) -> None:
+        self._limit, self._records, self._forked = limit, records, forked
+        self._pause = min(_MAX_PAUSE_SECONDS, limit / _LOOKS_PER_LIMIT)
+        self._lock = threading.RLock()
+        self._stopped = False
+        self._dump: int | None = None
+        self._identity: dict[str, Any] = {"world_size": 0}
+        self._progress = (0, 0)
+        self._place = 0
+        self._seen: set[int] = set()
+        self._advanced_at = self._moved_at = time.monotonic()
+        self._moves = self._stalls = 0
+        self._stall: str | None = None  # as last written: "busy" or "still"
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, name="torchtriage", daemon=True).start()
+
+    def hold(self) -> None:
+        """A child that is forked under faulthandler's timer would wait for it at exit, for ever."""
+        self._lock.acquire()
+        if self._dump is not None:
+            faulthandler.cancel_dump_traceback_later()
+
+    def release(self) -> None:
+        try:
+            self._set_alarm()
+        finally:
+            self._lock.release()
+
+    def stop(self) -> None:
+        self.hold()
+        self._stopped = True
+        with contextlib.suppress(Exception):
+            if not hasattr(sys, "last_value"):
+                self._collect_dump()
+                self._advance()
+        self.release()
+
+    def _watch(self) -> None:
+        try:
+            while not (self._stopped or torch.utils.data.get_worker_info()):
+                with self._lock:
+                    if not self._stopped:
+                        self._look()
+                time.sleep(self._pause)
+        except Exception as error:
+            self.stop()
+            self._records.write("gap", text=f"hangs could not be watched ({type(error).__name__})")
+
+    def _look(self) -> None:
+        stack = places.stack_of(sys._current_frames().get(threading.main_thread().ident or 0))
+        if self._dump is None:
+            if not self._does_the_work(stack):
+                return
+            flags = os.O_RDWR | os.O_APPEND | os.O_CREAT
+            self._dump = os.open(self._records.path_ending_in(STUCK_DUMP), flags, 0o644)
+        self._set_alarm()
+        self._collect_dump()
+        identity = {"rank": places.rank(), "world_size": _world_size(), "limit": self._limit}
+        if identity != self._identity and identity["world_size"] >= self._identity["world_size"]:
+            self._identity = identity
+            self._records.write("watched", **identity)
+        progress = (collectives.started(), steps.taken())
+        if self._has_moved(stack) or progress != self._progress:
+            self._moved_at, self._moves = time.monotonic(), self._moves + 1
+        if progress[0] != self._progress[0] or (not progress[0] and progress != self._progress):
+            self._advance()
+            self._seen.clear()
+        self._progress = progress
+        self._note_any_stall(stack)
+
+    def _does_the_work(self, stack: places.Stack) -> bool:
+        """A pool's idle worker is no hang."""
+        if not (self._forked or multiprocessing.parent_process()):
+            return True
+        spawned = any(frame.f_code.co_filename.endswith(_SPAWN) for frame, _ in stack)
+        return spawned or bool(steps.taken()) or _world_size() > 1
+
+    def _has_moved(self, stack: places.Stack) -> bool:
+        before, self._place = self._place, hash(tuple((id(f.f_code), n) for f, n in stack))
+        is_new = self._place not in self._seen
+        if len(self._seen) < _MAX_PLACES:
+            self._seen.add(self._place)
+        in_a_model = any(frame.f_code.co_name == "_call_impl" for frame, _ in stack)
+        return is_new or (in_a_model and self._place != before)
+
+    def _advance(self) -> None:
+        if self._stall:
+            self._write("resumed", seconds=time.monotonic() - self._advanced_at)
+            self._stalls += 1
+        self._advanced_at, self._stall = self._moved_at, None
+
+    def _note_any_stall(self, stack: places.Stack) -> None:
+        now = time.monotonic()
+        quiet, still = now - self._advanced_at, now - self._moved_at
+        if quiet < self._limit:
+            return
+        if self._stall == "still":
+            busy = self._moves >= _MOVES_OF_A_BUSY_PROCESS
+        else:
+            busy = still < self._limit - _MOVES_OF_A_BUSY_PROCESS * self._pause
+        if busy and self._identity["world_size"] == 1:
+            # No other rank waits for it, so being busy is progress enough.
+            self._advance()
+        elif (stall := "busy" if busy else "still") != self._stall:
+            self._stall, self._moves = stall, 0
+            self._write_stall(busy=busy, frames=frames_of(stack[-_MAX_FRAMES:]))
+
+    def _set_alarm(self) -> None:
+        """Native code that keeps the interpreter's lock stops this thread, but not this timer."""
+        if self._dump is not None and not self._stopped:
+            faulthandler.dump_traceback_later(self._limit + self._pause, file=self._dump)
+
+    def _collect_dump(self) -> None:
+        if self._dump is not None and (size := os.fstat(self._dump).st_size):
+            os.lseek(self._dump, 0, os.SEEK_SET)
+            text = os.read(self._dump, size).decode(errors="replace")
+            self._stall, self._moves = "still", 0
+            self._write_stall(busy=False, dump=text)
+            os.ftruncate(self._dump, 0)
+
+    def _write_stall(self, **fields: Any) -> None:
+        self._write(
+            "stall",
+            seconds=time.monotonic() - self._advanced_at,
+            collectives=collectives.latest(),
+            **fields,
+        )
+
+    def _write(self, kind: str, **fields: Any) -> None:
+        if self._stalls < _STALLS_KEPT:
+            self._records.write(kind, steps=steps.taken(), **fields)
+        else:
+            self._records.write_recent(kind, series="stall", steps=steps.taken(), **fields)
+
+
+def _world_size() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return int(torch.distributed.get_world_size())
+    named = os.environ.get("WORLD_SIZE", "")
+    return int(named) if named.isdigit() else 1
