@@ -4,7 +4,8 @@ import argparse
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from torchtriage.diagnosis.findings import Diagnosis
@@ -12,50 +13,104 @@ from torchtriage.report import as_json, terminal
 
 STANDARD_OUTPUT = "-"
 _WIDTHS = range(60, 111)
-_DRAWING_IN_ASCII = str.maketrans("│█▒░", "|#+.")
 
 
 class UsageError(Exception):
     """A wrong call or unreadable input. Its text is one line for the user."""
 
 
+@dataclass(frozen=True)
+class _Format:
+    flag: str
+    purpose: str
+    suffixes: tuple[str, ...]
+    start: bytes
+    render: Callable[[Diagnosis], str]
+
+
+# These two import their work when called, since start-up is most of the time of an answer.
+def _page(diagnosis: Diagnosis) -> str:
+    from torchtriage.report import page
+
+    return page.render(diagnosis)
+
+
+def _post(diagnosis: Diagnosis) -> str:
+    import platform
+
+    from torchtriage.report import forum_post
+
+    return forum_post.render(diagnosis, os.path.basename(os.path.expanduser("~")), platform.node())
+
+
+_FORMATS = (
+    _Format("json", "as JSON", (".json",), b"{", as_json.render),
+    _Format("html", "as one page, with charts", (".html", ".htm"), b"<!doctype html>", _page),
+    _Format("markdown", "as a forum post, without personal details", (".md",), b"### ", _post),
+)
+
+
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--json", metavar="PATH", help="also write the report as JSON; - is standard output"
-    )
+    for form in _FORMATS:
+        purpose = f"also write the report {form.purpose}; - is standard output"
+        parser.add_argument(f"--{form.flag}", metavar="PATH", help=purpose)
+
+
+def _targets(options: argparse.Namespace) -> dict[_Format, str]:
+    return {form: path for form in _FORMATS if (path := getattr(options, form.flag))}
 
 
 def owns_standard_output(options: argparse.Namespace) -> bool:
     """Whether a report goes there, so that everything else must go to standard error."""
-    return bool(options.json == STANDARD_OUTPUT)
+    return STANDARD_OUTPUT in _targets(options).values()
 
 
 def refuse_to_overwrite(inputs: Iterable[str], options: argparse.Namespace) -> None:
-    target = options.json
-    if target and os.path.isfile(target):
-        if any(os.path.isfile(path) and os.path.samefile(path, target) for path in inputs):
-            raise UsageError(f"{target}: is an input; the report would overwrite it")
-        # `--json crash.log`, with the report's own name forgotten, must not destroy the log.
-        with open(target, "rb") as existing:
-            start = existing.read(1)
-        if start not in (b"", b"{") and not target.endswith(".json"):
-            raise UsageError(
-                f"{target}: exists and is not a report; --json takes the report's path"
-            )
+    """Called before the work, so that a mistyped path does not cost a long run its report."""
+    targets = _targets(options)
+    if len(set(map(os.path.realpath, targets.values()))) < len(targets):
+        raise UsageError("two reports cannot go to one place")
+    files = list(filter(os.path.isfile, inputs))
+    for form, target in targets.items():
+        if target == STANDARD_OUTPUT:
+            continue
+        if os.path.isdir(target):
+            raise UsageError(f"{target}: is a folder; --{form.flag} takes the report's path")
+        if not os.path.isdir(os.path.dirname(target) or os.curdir):
+            raise UsageError(f"{target}: its folder does not exist")
+        if os.path.isfile(target):
+            _refuse_another_file(target, form, files)
 
 
-def show(diagnosis: Diagnosis, options: argparse.Namespace) -> None:
-    screen = sys.stderr if options.json == STANDARD_OUTPUT else sys.stdout
+def _refuse_another_file(target: str, form: _Format, inputs: list[str]) -> None:
+    if any(os.path.samefile(path, target) for path in inputs):
+        raise UsageError(f"{target}: is an input; the report would overwrite it")
+    # `--json crash.log`, with the report's own name forgotten, must not destroy the log.
+    with open(target, "rb") as existing:
+        start = existing.read(len(form.start))
+    if start not in (b"", form.start) and not target.endswith(form.suffixes):
+        raise UsageError(
+            f"{target}: exists and is not a report; --{form.flag} takes the report's path"
+        )
+
+
+def show(diagnosis: Diagnosis, options: argparse.Namespace, to_stderr: bool = False) -> None:
+    screen = sys.stderr if to_stderr or owns_standard_output(options) else sys.stdout
     width = min(max(shutil.get_terminal_size((100, 24)).columns, _WIDTHS[0]), _WIDTHS[-1])
     understands_colour = os.name != "nt" or "WT_SESSION" in os.environ
     colour = screen.isatty() and understands_colour and not os.environ.get("NO_COLOR")
-    text = terminal.render(diagnosis, width, colour)
-    unicode = (screen.encoding or "").lower().startswith("utf")
-    screen.write(text if unicode else text.translate(_DRAWING_IN_ASCII))
-    if options.json == STANDARD_OUTPUT:
-        sys.stdout.write(as_json.render(diagnosis))
-    elif options.json:
+    screen.write(terminal.fit_for(screen, terminal.render(diagnosis, width, colour)))
+    write_reports(diagnosis, options)
+
+
+def write_reports(diagnosis: Diagnosis, options: argparse.Namespace) -> None:
+    for form, target in _targets(options).items():
+        report = form.render(diagnosis).encode(errors="replace")
+        if target == STANDARD_OUTPUT:
+            sys.stdout.flush()
+            sys.stdout.buffer.write(report)
+            continue
         try:
-            Path(options.json).write_text(as_json.render(diagnosis), encoding="utf-8")
+            Path(target).write_bytes(report)
         except OSError as error:
-            raise UsageError(f"{options.json}: {error.strerror}") from error
+            raise UsageError(f"{target}: {error.strerror}") from error

@@ -6,6 +6,7 @@ from enum import Enum
 from torchtriage.diagnosis.batch_search import BatchSearch
 from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.evidence import Coverage, FileChange, Operation, Quote
+from torchtriage.evidence.passages import Passage
 
 
 class Verdict(Enum):
@@ -103,3 +104,4 @@ class Diagnosis:
     batch_search: BatchSearch | None = None
     environment: tuple[Setting, ...] = ()
     reproduction: Reproduction | None = None
+    passages: tuple[Passage, ...] = ()  # of the logs that were read

@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from typing import TextIO
 
 from torchtriage.diagnosis.budget import size
 from torchtriage.diagnosis.findings import (
@@ -14,11 +15,14 @@ from torchtriage.diagnosis.findings import (
 )
 from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.evidence import Quote
+from torchtriage.report import terminal_fit
+from torchtriage.report.terminal_environment import environment_table
 
 _BAR_CELLS = 20
+_DRAWING_IN_ASCII = str.maketrans("│█▒░", "|#+.")
 _MAX_QUOTE_ROWS = 3
 _MAX_ITEMS = 4
-_FILE_LABELS = {
+FILE_LABELS = {
     "shadowed": "Left unchanged:",
     "deletion-skipped": "Not deleted:",
     "discarded": "Not kept:",
@@ -31,7 +35,7 @@ _PART_LABELS = {
     Part.SURVIVED: "The job survived",
 }
 # A command that is wrapped cannot be pasted.
-_COMMAND = re.compile(r'pip install .*--index-url \S+|python -c "[^"]*"')
+_COMMAND = re.compile(r'(?:\S+ -m )?pip install .*--index-url \S+|python -c "[^"]*"')
 _LONG_FOLDERS = re.compile(r"(?<![\w.:/-])[\w./-]{20,}/(?=\w)")
 
 
@@ -40,15 +44,22 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
+def fit_for(screen: TextIO, text: str) -> str:
+    unicode = (screen.encoding or "").lower().startswith("utf")
+    return text if unicode else text.translate(_DRAWING_IN_ASCII)
+
+
 def render(diagnosis: Diagnosis, width: int, colour: bool) -> str:
     page = _Page(width, colour, diagnosis)
     sections = (
         page.cause() if diagnosis.findings else page.no_cause(),
+        terminal_fit.batch_search(diagnosis, width),
         page.exclusions(),
         page.other_errors(),
         page.advice(),
         page.caveats(),
         page.rehearsal(),
+        () if diagnosis.errors else map(printable, environment_table(diagnosis, width)),
     )
     return "\n\n".join(text for section in sections if (text := "\n".join(section))) + "\n"
 
@@ -132,7 +143,7 @@ class _Page:
             ):
                 if sentences:
                     yield self._item(label, " ".join(sentences))
-        for action, label in _FILE_LABELS.items():
+        for action, label in FILE_LABELS.items():
             paths = [change.path for change in self._diagnosis.files if change.action == action]
             yield from self._some(label, paths)
 
@@ -157,7 +168,8 @@ class _Page:
         """Folders are left out unless they are what tells two logs apart."""
         name = _file_name(quote.source)
         ambiguous = sum(_file_name(source) == name for source in self._sources) > 1
-        return printable(f"{quote.source if ambiguous else name}:{quote.line}")
+        line = f":{quote.line}" if quote.line else ""
+        return printable((quote.source if ambiguous else name) + line)
 
     def _bar(self, card: CardMemory) -> str:
         def cells(amount: int) -> int:
