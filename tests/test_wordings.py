@@ -181,7 +181,9 @@ def test_wording_gives_its_cause(cause, text):
 
 
 def test_every_cause_has_several_wordings_here():
-    assert {cause for cause, texts in WORDINGS.items() if len(texts) > 1} == set(CAUSES)
+    only_recorded = {"slowing-steps", "hang"}
+    worded = {cause for cause, texts in WORDINGS.items() if len(texts) > 1}
+    assert worded == set(CAUSES) - only_recorded
 
 
 @pytest.mark.parametrize("text", HEALTHY)

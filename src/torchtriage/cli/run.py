@@ -3,11 +3,14 @@
 import argparse
 import contextlib
 import math
+import os
 import sys
 
 from torchtriage.cli import output
 from torchtriage.evidence import Evidence
 from torchtriage.report.terminal import printable
+
+_REPORTS = ("json", "html", "markdown")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +48,9 @@ def run(options: argparse.Namespace) -> int:
     command = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not command:
         raise output.UsageError("run needs a command, such as: run train.py")
+    if options.out and any(_lies_in(options.out, getattr(options, f)) for f in _REPORTS):
+        with contextlib.suppress(OSError):
+            os.makedirs(options.out, exist_ok=True)
     output.refuse_to_overwrite(command, options)
     plan = Plan(
         options.out, options.trace, options.hang_after, output.owns_standard_output(options)
@@ -73,6 +79,12 @@ def run(options: argparse.Namespace) -> int:
         _say(f"no report: {error if isinstance(error, output.UsageError) else repr(error)}")
     # Windows' statuses are unsigned, and Python exits with a signed one.
     return 128 - status if status < 0 else status - 2**32 * (status >= 2**31)
+
+
+def _lies_in(folder: str, report: str | None) -> bool:
+    return bool(report) and os.path.dirname(os.path.abspath(report or "")) == os.path.abspath(
+        folder
+    )
 
 
 def _say(text: str) -> None:

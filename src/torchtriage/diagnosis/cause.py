@@ -19,6 +19,8 @@ class Clue:
     note: str = ""
     quote: Quote | None = None
     introduces: bool = False  # it makes the cause a suspect even if the message did not
+    summary: str = ""  # takes the place of the cause's own
+    fix: str = ""  # goes before the cause's own
 
 
 @dataclass(frozen=True)

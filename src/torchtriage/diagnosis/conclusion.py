@@ -14,17 +14,19 @@ from torchtriage.diagnosis.signature import Role, Symptom
 from torchtriage.diagnosis.weighing import rank
 from torchtriage.evidence import Evidence, Message, NanLoss, Severity, Topic, Unread
 from torchtriage.evidence.passages import Passage
+from torchtriage.evidence.recording import Job
 
 _FIND_THE_REAL_ERROR = (
     "Look for the first error in the job's standard error, in each rank's own log, in "
-    "`dmesg -T`, or in `sacct -j JOB_ID -o State,ExitCode,MaxRSS`, and pass those too."
+    "`dmesg -T`, or in `sacct -j JOB_ID -o State,ExitCode,MaxRSS`, and pass those too. Next time, "
+    "torchtriage run records it."
 )
 _IF_IT_DIED = f"If the job did die, the reason went elsewhere. {_FIND_THE_REAL_ERROR}"
 LATE_ERROR_NOTE = (
     "CUDA reports errors late: the traceback shows where this one surfaced, and the guilty "
     "operation may have run earlier."
 )
-_SYNCHRONOUS_RUN = "CUDA_LAUNCH_BLOCKING=1 {run}, which stops at the guilty line."
+_SYNCHRONOUS_RUN = "torchtriage run --trace {run}, which stops at the guilty line."
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
@@ -135,7 +137,8 @@ def _command(step: str, incident: Incident) -> str:
         step = step.replace(
             "CUDA_LAUNCH_BLOCKING=1 {run}", "set CUDA_LAUNCH_BLOCKING=1, then {run}"
         )
-    return step.replace("{run}", stack.command(incident.frames))
+    recorded = (job.command for job in incident.evidence.all(Job) if "\n" not in job.command)
+    return step.replace("{run}", next(recorded, None) or stack.command(incident.frames))
 
 
 def _notes(incident: Incident) -> tuple[str, ...]:

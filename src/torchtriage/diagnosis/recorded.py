@@ -1,17 +1,112 @@
-"""The verdict on a recorded run."""
+"""The verdict on a recorded run: that of its errors, with what only a recording knows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchtriage.diagnosis import hangs
+from torchtriage.diagnosis import recorded_trends as trends
 from torchtriage.diagnosis.conclusion import diagnose
-from torchtriage.diagnosis.findings import Diagnosis
+from torchtriage.diagnosis.environment.settings import describe
+from torchtriage.diagnosis.findings import Confidence, Diagnosis, Part, Setting, Verdict
+from torchtriage.diagnosis.recorded_clues import failed_job
+from torchtriage.diagnosis.recorded_memory import memory
+from torchtriage.diagnosis.recorded_warnings import warnings
 from torchtriage.diagnosis.traced import with_operation
-from torchtriage.evidence import Evidence
+from torchtriage.evidence import Assumption, Evidence, Unread
+from torchtriage.evidence.recording import INTERRUPTS, Job, Training, WatchedCard, WatchedHost
+
+_FROM_OUTSIDE = (
+    "No Python 3.8 or later imported torch where torchtriage could see it, so the job was watched "
+    "only from outside."
+)
+_WHAT_ENDED_IT = (
+    "Find what ended it: sacct -j JOB_ID -o State,ExitCode,MaxRSS, dmesg -T, or last reboot. "
+    "A full disk also ends a recording."
+)
 
 
 def diagnose_recording(evidence: Evidence) -> Diagnosis:
-    return hangs.with_hangs(with_operation(diagnose(evidence), evidence), evidence)
+    job = failed_job(evidence)
+    diagnosis = diagnose(evidence)
+    if job is None:
+        return diagnosis
+    diagnosis = _with_warnings(diagnosis, evidence)
+    if not diagnosis.findings:
+        diagnosis = _without_a_finding(diagnosis, evidence, job)
+    gaps = [assumed.text for assumed in evidence.all(Assumption)]
+    diagnosis = replace(
+        diagnosis,
+        memory=memory(evidence.all(WatchedCard), job.node) or diagnosis.memory,
+        environment=_environment(evidence, job),
+        assumptions=(*diagnosis.assumptions, *gaps, *[_FROM_OUTSIDE] * (not job.watched_inside)),
+        next_steps=tuple(step for step in diagnosis.next_steps if not _was_taken(step, job)),
+    )
+    return hangs.with_hangs(with_operation(diagnosis, evidence), evidence)
 
 
 def live_warnings(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    """What to tell while the job runs, each with its subject: that is told once."""
+    for warning in warnings(evidence):
+        advice = " ".join([warning.summary, *warning.fixes[:1]])
+        yield warning.cause, f"warning, {warning.cause}: {advice}"
     yield from hangs.live_warnings(evidence)
+
+
+def _with_warnings(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    told = {finding.cause for finding in (*diagnosis.findings[:1], *diagnosis.warnings)}
+    news = [warning for warning in warnings(evidence) if warning.cause not in told]
+    return replace(diagnosis, warnings=(*news, *diagnosis.warnings))
+
+
+def _without_a_finding(diagnosis: Diagnosis, evidence: Evidence, job: Job) -> Diagnosis:
+    roots = [error.quote for error in diagnosis.errors if error.part is Part.CAUSE]
+    if roots and (roots[0].source, roots[0].line) != (job.quote.source, job.quote.line):
+        return diagnosis  # it has an error of its own to show
+    after = _how_far(evidence, job)
+    verdict, steps = Verdict.INCONCLUSIVE, list[str]()
+    if job.status == 0 and not any(other.running for other in evidence.all(Job)):
+        verdict = Verdict.INCONCLUSIVE if evidence.all(Unread) else Verdict.CLEAN
+        headline = f"The job ended well {after}."
+    elif job.stopped_by in INTERRUPTS:
+        headline = f"The job was interrupted {after}. Nothing had failed."
+    elif job.running or job.status == 0:
+        headline = f"The job is still running, {after}. Nothing has failed so far."
+    elif job.status is None:
+        headline = (
+            f"The recording breaks off {after}: the recorder was killed, or the machine stopped."
+        )
+        if lead := next((w for w in diagnosis.warnings if w.cause == "host-memory"), None):
+            lead = replace(
+                lead, confidence=Confidence.POSSIBLE, summary=f"{headline} {lead.summary}"
+            )
+            others = tuple(warning for warning in diagnosis.warnings if warning.cause != lead.cause)
+            diagnosis = replace(diagnosis, findings=(lead,), warnings=others)
+            verdict = Verdict.FAULT
+        steps = [_WHAT_ENDED_IT]
+    else:
+        how = f"status {job.status}" if job.status > 0 else f"signal {-job.status}"
+        headline = f"The command ended with {how} {after}, and printed no error that tells why."
+        steps = ["See its output, and any log file that it writes."]
+    return replace(diagnosis, verdict=verdict, headline=headline, next_steps=tuple(steps))
+
+
+def _how_far(evidence: Evidence, job: Job) -> str:
+    steps = max((training.paces[-1].step for training in evidence.all(Training)), default=0)
+    elapsed = trends.duration(max(0, job.last_seen - job.started))
+    return f"after {steps:,} step{'s' * (steps > 1)} and {elapsed}" if steps else f"after {elapsed}"
+
+
+def _environment(evidence: Evidence, job: Job) -> tuple[Setting, ...]:
+    hosts = [host.samples[0].host for host in evidence.all(WatchedHost) if host.node == job.node]
+    nodes = len(evidence.all(Job))
+    return (
+        Setting("Command", job.command),
+        *[Setting("Nodes", str(nodes))] * (nodes > 1),
+        *describe(Evidence((*evidence.observations, *hosts))),
+        *(Setting(name, value) for name, value in job.settings),
+    )
+
+
+def _was_taken(step: str, job: Job) -> bool:
+    taken = [f"torchtriage run {job.command},", "torchtriage run YOUR_COMMAND,"]
+    return step.startswith((*taken, *["torchtriage run --trace"] * job.traced))

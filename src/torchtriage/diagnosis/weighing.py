@@ -9,6 +9,7 @@ from torchtriage.diagnosis.causes import CAUSES
 from torchtriage.diagnosis.findings import Confidence, Exclusion, Exhibit, Finding
 from torchtriage.diagnosis.incident import Incident
 from torchtriage.diagnosis.known_bugs import BugMatch, fitting_bug
+from torchtriage.diagnosis.recorded_clues import recorded_clues
 from torchtriage.diagnosis.signature import Role
 
 _INTRODUCED_WEIGHT = 1.0
@@ -28,9 +29,11 @@ class Ranking:
 def rank(incident: Incident) -> Ranking:
     ranking = Ranking()
     bug = fitting_bug(incident)
+    recorded = list(recorded_clues(incident))
     weighed: list[tuple[float, Cause, list[Clue]]] = []
     for cause in CAUSES.values():
         verdicts = [*cause.weigh(incident), *_other_symptoms(cause, incident)]
+        verdicts += (verdict for about, verdict in recorded if about == cause.id)
         if bug and bug.bug.cause == cause.id:
             verdicts.append(bug.clue)
         clues = [clue for clue in verdicts if isinstance(clue, Clue)]
@@ -91,6 +94,8 @@ def _finding(
         if clue.factor > 1 and clue.quote and (clue.note or clue.quote not in exhibits):
             exhibits[clue.quote] = Exhibit(clue.quote, clue.note)
     summary, fixes = cause.summary(incident), cause.fixes(incident)
+    summary = next((clue.summary for clue in clues if clue.summary), summary)
+    fixes = [*(clue.fix for clue in clues if clue.fix), *fixes]
     if bug and bug.shown:
         summary = bug.bug.summary
         fixes.insert(0, f"{bug.bug.fix} See {bug.bug.source}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from torchtriage.evidence import Observation, Quote
 from torchtriage.evidence.machine import Holder, Host
 
+INTERRUPTS = ("SIGINT", "SIGBREAK")
+
 
 @dataclass(frozen=True)
 class Job(Observation):
@@ -20,6 +22,7 @@ class Job(Observation):
     watched_inside: bool
     torch_imported: float | None
     settings: tuple[tuple[str, str], ...]  # its versions and allowed environment variables
+    traced: bool
     quote: Quote
 
 

@@ -1,5 +1,6 @@
 """Reads all that went wrong in a recording as messages, in order of time."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +17,7 @@ from torchtriage.evidence import (
     Progress,
     Severity,
 )
+from torchtriage.evidence.recording import INTERRUPTS
 from torchtriage.logs import read_text
 from torchtriage.logs.exits import fatal_signal
 from torchtriage.logs.frames import Stack
@@ -29,6 +31,8 @@ Timed = tuple[float, Message]
 _MAX_LINES = 10
 # Steps that come this long after an error show that the job went on. Ranks drift a little.
 _SURVIVAL_SECONDS = 2.0
+# The job may hear of a signal this much sooner than we do.
+_SIGNAL_SECONDS = 0.2
 _CRASH_HEADING = re.compile(r"(?:Fatal Python error|Windows fatal exception): .*")
 
 
@@ -71,7 +75,14 @@ class _Node:
             *self._from_the_driver(),
             *self._ending(),
         ]
-        return [(time, replace(m, progress=self._progress(time))) for time, m in timed]
+        until = self._interrupted_at()
+        return [(t, replace(m, progress=self._progress(t))) for t, m in timed if t < until]
+
+    def _interrupted_at(self) -> float:
+        """What a job trips over after Ctrl-C is no fault."""
+        signals = (s["time"] for s in self._of("signal") if s["name"] in INTERRUPTS)
+        fatal = (time - _SIGNAL_SECONDS for time in signals if not self._went_on_after(time))
+        return next(fatal, math.inf)
 
     def _went_on_after(self, time: float) -> bool:
         return bool(self._steps) and self._steps[-1]["time"] > time + _SURVIVAL_SECONDS

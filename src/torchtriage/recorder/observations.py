@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from torchtriage.evidence import Assumption, Evidence, Fact, Observation, Topic, Unread
-from torchtriage.evidence.recording import Job
+from torchtriage.evidence.recording import INTERRUPTS, Job
 from torchtriage.recorder import cards, failures, hangs, operations, series
 from torchtriage.recorder.recording import Recording, UnreadableRecording, is_running, quote
 
-_STOP_SIGNALS = ("SIGINT", "SIGBREAK", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU")
+_STOP_SIGNALS = (*INTERRUPTS, "SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU")
 # A job that is told to stop may first save a checkpoint.
 _SECONDS_TO_STOP = 600
 
@@ -56,6 +56,7 @@ def _jobs(recording: Recording) -> Iterator[Job]:
             bool(processes),
             next((record["time"] for record in recording.of("torch", node)), None),
             (*(("Python", process["python"]) for process in processes[:1]), *settings.items()),
+            bool(start.get("trace")),
             quote(end or start, start["command"]),
         )
 

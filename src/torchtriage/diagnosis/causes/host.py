@@ -55,7 +55,8 @@ class HostMemory(Cause):
     id = "host-memory"
     title = "the machine's RAM ran out"
     check = (
-        "dmesg -T | grep -i 'killed process', or on SLURM: sacct -j JOB_ID -o State,MaxRSS,ReqMem"
+        "torchtriage run {run}, which records the job's RAM against its limit. For this crash:"
+        " dmesg -T | grep -i 'killed process', or sacct -j JOB_ID -o State,MaxRSS,ReqMem"
     )
     general_summary = "The machine's RAM, not the card's memory, may have run out."
     signatures = (
@@ -170,7 +171,7 @@ class SharedMemory(Cause):
 
     id = "shared-memory"
     title = "/dev/shm is too small"
-    check = "df -h /dev/shm, inside the container: 64M is Docker's default, and too little."
+    check = "torchtriage env, inside the container: Docker's default of 64 MiB is too little."
     general_summary = "Shared memory (/dev/shm) may be too small for the workers or for NCCL."
     general_fixes = (
         (
@@ -330,4 +331,23 @@ class JobEnded(Cause):
     )
 
 
-CAUSES = (HostMemory(), SharedMemory(), DiskFull(), JobEnded())
+class SlowingSteps(Cause):
+    """Each step takes longer than the ones before. Only a recording shows this, as a warning.
+
+    A graph that is never let go of grows with every step, and so does the backward pass through
+    it. A list that is summed or copied at each step has the same effect. From outside, it is a card
+    that is too hot or short of power, a job that has joined yours on the card, or swapping.
+
+    It is harmless if the work grows on purpose, as with data that is sorted by length.
+    """
+
+    id = "slowing-steps"
+    title = "the steps are getting slower"
+    check = "Profile an early and a late step with torch.profiler, and compare them."
+    general_summary = "The steps take longer and longer."
+    general_fixes = (
+        "Look for a tensor that is carried from step to step without .detach(), or a growing list.",
+    )
+
+
+CAUSES = (HostMemory(), SharedMemory(), DiskFull(), JobEnded(), SlowingSteps())

@@ -52,7 +52,7 @@ class DeviceMismatch(Cause):
 
     id = "device-mismatch"
     title = "tensors on different devices meet"
-    check = "Print the .device of every input and weight at this line."
+    check = "torchtriage rehearse {run}, which needs no GPU and shows each tensor's device."
     general_summary = (
         "A tensor left on the CPU, or on another card, may have reached a kernel unchecked."
     )
@@ -171,7 +171,7 @@ class DtypeMismatch(Cause):
 
     id = "dtype-mismatch"
     title = "tensor types do not match"
-    check = "Print the .dtype of every input and weight at this line."
+    check = "torchtriage rehearse {run}, which needs no GPU and shows each tensor's type."
     general_summary = "An input's type may differ from that of the layer's weights or state."
     general_fixes = (
         (
