@@ -6,6 +6,7 @@ from functools import cache
 
 from torchtriage.catalog.tables import Version, dotted, rows, version
 
+INDEX = "https://download.pytorch.org/whl"
 # Jetson boards run only code that was compiled for them.
 JETSON_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 ARM_ONLY_CAPABILITIES = JETSON_CAPABILITIES | {(11, 0), (12, 1)}
@@ -28,10 +29,9 @@ class Build:
 
     @property
     def install_command(self) -> str:
-        index = f"https://download.pytorch.org/whl/{self.variant}"
         # torchvision goes with it, or the one that is installed would stop importing.
         packages = f"torch=={self.latest_patch} torchvision"
-        return f"pip install --force-reinstall {packages} --index-url {index}"
+        return f"pip install --force-reinstall {packages} --index-url {INDEX}/{self.variant}"
 
 
 @dataclass(frozen=True)

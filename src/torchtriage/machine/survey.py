@@ -27,7 +27,7 @@ from torchtriage.machine.visibility import visible
 _ROOM_FOR_A_TEST_BYTES = GIB
 _LEAST_CONTEXT_BYTES = 50 * MIB
 _TORCHS_SYMBOL = re.compile(r"undefined symbol: _ZNK?(3c10|2at|5torch|6caffe2)")
-_INNERMOST_FRAME = re.compile(r'File "(?!<)(.+)", line (\d+) in (?!report_imports)')
+_INNERMOST_FRAME = re.compile(r'File "(?!<)(.+)", line (\d+) in ')
 
 
 def survey(python: str | None, time_limit: float) -> Evidence:
@@ -134,7 +134,9 @@ class _Survey:
 
     def _note_its_end(self) -> None:
         output, death = self._probe.output, self._probe.death
-        frame = _INNERMOST_FRAME.search(output.rpartition("Current thread")[2])
+        # A crash marks its thread. Otherwise the main thread is listed last.
+        thread = "Current thread 0x" if "Current thread 0x" in output else "Thread 0x"
+        frame = _INNERMOST_FRAME.search(output.rpartition(thread)[2])
         self._fail(
             Mishap.CRASHED if death else Mishap.HUNG,
             death or f"{self._probe.time_limit:g} s",

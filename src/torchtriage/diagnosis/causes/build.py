@@ -97,10 +97,7 @@ class UnsupportedGpu(Cause):
 
     id = "unsupported-gpu"
     title = "this build has no code for this card"
-    check = (
-        'python -c "import torch; print(torch.cuda.get_device_capability(),'
-        ' torch.cuda.get_arch_list())"'
-    )
+    check = "torchtriage env, which compares the build with the card and the driver."
     general_summary = "The card may be newer, or older, than this build of PyTorch supports."
     signatures = (
         _NO_CODE,
@@ -195,7 +192,7 @@ class LibraryConflict(Cause):
 
     id = "library-conflict"
     title = "a mismatched library or companion package is loaded"
-    check = "env -u LD_LIBRARY_PATH {run}, which makes PyTorch load its own CUDA libraries."
+    check = "torchtriage env, which lists the CUDA libraries that are really loaded."
     general_summary = (
         "Another copy of cuDNN, cuBLAS or NCCL may be loaded in place of PyTorch's own."
     )
@@ -335,10 +332,7 @@ class CpuOnlyBuild(Cause):
 
     id = "cpu-only-build"
     title = "PyTorch was installed without CUDA"
-    check = (
-        'python -c "import torch; print(torch.__version__, torch.version.cuda)": None means a CPU'
-        " build."
-    )
+    check = "torchtriage env, which compares the build with the card and the driver."
     general_summary = (
         "PyTorch sees no card, which most often means that its CPU build is installed."
     )

@@ -43,10 +43,7 @@ class DriverTooOld(Cause):
 
     id = "driver-too-old"
     title = "the driver is too old for this build"
-    check = (
-        'Compare "CUDA Version" in nvidia-smi with python -c "import torch;'
-        ' print(torch.version.cuda)".'
-    )
+    check = "torchtriage env, which compares the build with the card and the driver."
     general_summary = "The driver may be older than this build's CUDA needs."
     signatures = (
         Signature(
@@ -133,7 +130,7 @@ class DriverBroken(Cause):
 
     id = "driver-broken"
     title = "the NVIDIA driver is missing or not working"
-    check = "nvidia-smi, in the same shell or container as the job: it must list the card."
+    check = "torchtriage env, in the same shell or container as the job."
     general_summary = "The driver may be missing, stuck, or not passed into the container."
     general_fixes = (
         (
@@ -216,7 +213,7 @@ class GpuBusy(Cause):
 
     id = "gpu-busy"
     title = "the card is taken by another process"
-    check = "nvidia-smi --query-gpu=index,compute_mode,memory.used --format=csv"
+    check = "torchtriage env, which shows each card's compute mode and who holds it."
     general_summary = "The card may be in exclusive mode and already in use."
     general_fixes = (
         (

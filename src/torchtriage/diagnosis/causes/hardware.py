@@ -40,7 +40,10 @@ class HardwareFault(Cause):
 
     id = "hardware-fault"
     title = "the card itself failed"
-    check = "sudo dmesg -T | grep -i xid, and pass those lines with this log."
+    check = (
+        "sudo dmesg -T | grep -i xid, and pass those lines with this log; or torchtriage run {run},"
+        " which records them."
+    )
     general_summary = (
         "If the error comes at random points and stays with one card, that card, its power or its"
         " cooling may be failing."

@@ -63,18 +63,16 @@ def _capabilities(subject: Subject) -> list[Version]:
 
 
 def _best(subject: Subject, driver_cuda: Version) -> Build | None:
-    capabilities = _capabilities(subject)
     unlike = len({gpu.name for gpu in subject.cards}) > 1
-    sound = [
-        build
-        for build in builds.all_builds()
-        if all(map(build.runs_on, capabilities))
-        and not (unlike and build.torch < ALGORITHMS_SHARED_BETWEEN_CARDS.before)
-        and not subject.bugs(build.latest_patch, build.cuda)
-    ]
-    for among in ([build for build in sound if _suits_python(build, subject)], sound):
-        if build := builds.best_build(capabilities, driver_cuda, subject.release, among):
-            return build
+    oldest = ALGORITHMS_SHARED_BETWEEN_CARDS.before if unlike else ()
+    allowed = [build for build in builds.all_builds() if build.torch >= oldest]
+    for left in ([build for build in allowed if _suits_python(build, subject)], allowed):
+        while build := builds.best_build(
+            _capabilities(subject), driver_cuda, subject.release, left
+        ):
+            if not subject.bugs(build.latest_patch, build.cuda):
+                return build
+            left.remove(build)
     return None
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchtriage.catalog.builds import all_builds
+from torchtriage.catalog.builds import INDEX, all_builds
 from torchtriage.catalog.tables import dotted, version
 from torchtriage.diagnosis.causes import CAUSES, FAMILIES
 from torchtriage.diagnosis.conclusion import diagnose
@@ -38,6 +38,8 @@ def explain_failure(subject: Subject, failure: ProbeFailure) -> Finding:
         found = replace(known, location=None, fixes=tuple(fixes))
     else:
         found = _by_stage(subject, failure)
+        if failure.stage is Stage.IMPORT and found.cause == "library-conflict":
+            found = replace(found, title="this install of PyTorch does not import")
     if found.cause == "library-conflict" and (shadows := _shadows(subject, loaded=False)):
         quotes += map(_shadow_quote, shadows[:_MAX_QUOTES])
         found = replace(found, fixes=(*_unshadow(shadows), *found.fixes))
@@ -76,8 +78,7 @@ def _what_happened(subject: Subject, failure: ProbeFailure) -> str:
 
 def _by_stage(subject: Subject, failure: ProbeFailure) -> Finding:
     """Nothing that it printed is known, so how and where it failed must tell."""
-    what = _what_happened(subject, failure)
-    summary = f"The check failed: {what.rstrip('.')}."
+    summary = f"The check failed: {_what_happened(subject, failure).rstrip('.')}."
     reinstall = [_reinstall_torch(subject), *CAUSES["library-conflict"].general_fixes[:1]]
     if failure.mishap is Mishap.WRONG_RESULT:
         return finding("hardware-fault", Confidence.POSSIBLE, summary, [])
@@ -165,7 +166,7 @@ def _companion(subject: Subject, package: Package, why: str) -> Finding:
     return finding(
         "library-conflict",
         Confidence.CERTAIN if package.load_error else Confidence.LIKELY,
-        f"{name} {why}; the installed PyTorch is {subject.torch_quote.text}.",
+        f"{name} {why}; torch is {subject.torch_quote.text}.",
         quotes,
         [_reinstall(subject, package), remove],
     )
@@ -176,10 +177,9 @@ def _reinstall(subject: Subject, package: Package) -> str:
     variant = build.variant if build else "" if subject.cuda else "cpu"
     if variant and package.name in ("torchvision", "torchaudio", "xformers"):
         # Uninstalled first, or pip would keep a wheel of the right release for the wrong CUDA.
-        return (
-            f"Uninstall {package.name}, then: {subject.pip} install torch=={dotted(subject.release)}"
-            f" {package.name} --index-url https://download.pytorch.org/whl/{variant}"
-        )
+        packages = f"torch=={dotted(subject.release)} {package.name}"
+        command = f"{subject.pip} install {packages} --index-url {INDEX}/{variant}"
+        return f"Uninstall {package.name}, then: {command}"
     return (
         f"Install the {package.name} that was made for this PyTorch, or build it from source with"
         " pip install --no-build-isolation --no-cache-dir."
