@@ -79,11 +79,12 @@ class OutOfMemory(Cause):
     Activations grow with the batch and the input size. Weights, gradients and optimizer state do
     not, so a failure while loading or in the optimizer's step is not cured by a smaller batch.
     `torch.cuda.empty_cache()` does not help: the allocator empties its cache before it gives up.
+    Where a smaller batch would help, `torchtriage.MicroBatcher` keeps the batch and splits it.
     """
 
     id = "out-of-memory"
     title = "the job needs more memory than the card has"
-    check = "Run it with a batch of 1 while `nvidia-smi -l 1` shows how full the card gets."
+    check = "torchtriage run {run}, which records how full the card gets, and with what."
     general_summary = "The card was too full for the workspace that this operation needs."
     signatures = (ALLOCATOR_FULL, RUNTIME_FULL, LIBRARY_FULL, _RETRY, _UNSAID_MEMORY)
 
@@ -195,7 +196,7 @@ class MemoryHeldElsewhere(Cause):
 
     id = "memory-held-elsewhere"
     title = "something else is holding the card's memory"
-    check = "nvidia-smi, before the job starts: it lists what already holds the card."
+    check = "torchtriage run {run}, which records who else holds the card."
     general_summary = "The card may have been nearly full before this job had put much on it."
     signatures = (
         Signature(
@@ -341,7 +342,7 @@ class MemoryLeak(Cause):
 
     id = "memory-leak"
     title = "memory grows from step to step"
-    check = "Print torch.cuda.memory_allocated() after every step: a leak rises and never falls."
+    check = "torchtriage run {run}, which records the memory after every step: a leak never falls."
     general_summary = "If it fails only after many steps, tensors may be piling up between them."
     general_fixes = (
         "Keep numbers, not tensors: total += loss.item(), outputs.append(y.detach().cpu()).",
