@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
 
 _LARGE_WEIGHT_BYTES = 2**20
-_INITIALISED_BYTES = 128 * 2**20  # a model up to this size is left exactly as it would be
+_INITIALISED_BYTES = 128 * 2**20  # a model up to this size has no blank weights
+_DRAWN_ELEMENTS = 65_537  # a prime, so that the rows of a weight differ
 _SAMPLE_SIZE = 64
 
 
@@ -27,8 +28,9 @@ def install(machine: Machine) -> None:
     if machine.values:
         return
     blanks = _Blanks(machine)
-    for name in ("normal_", "uniform_", "erfinv_"):
-        machine.patch(Tensor, name, blanks.skipping(getattr(Tensor, name)))
+    for name in ("normal_", "uniform_"):
+        machine.patch(Tensor, name, blanks.skipping(_repeating(getattr(Tensor, name))))
+    machine.patch(Tensor, "erfinv_", blanks.skipping(Tensor.erfinv_))
     for name in ("_no_grad_trunc_normal_", "orthogonal_"):
         machine.patch(nn.init, name, blanks.skipping(getattr(nn.init, name)))
     apply: Callable[..., Any] = nn.Module._apply
@@ -40,6 +42,22 @@ def install(machine: Machine) -> None:
         return apply(module, convert, *args, **kwargs)
 
     machine.patch(nn.Module, "_apply", apply_to_blanks)
+
+
+def _repeating(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Fills a large weight with copies of one sample, which is ten times faster than drawing."""
+
+    @functools.wraps(draw)
+    def draw_and_repeat(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if type(tensor) is not nn.Parameter or torch.is_grad_enabled() or not _is_large(tensor):
+            return draw(tensor, *args, **kwargs)
+        sample, *rest = tensor.view(-1).split(_DRAWN_ELEMENTS)
+        draw(sample, *args, **kwargs)
+        for piece in rest:
+            piece.copy_(sample[: len(piece)])
+        return tensor
+
+    return draw_and_repeat
 
 
 class _Blanks:

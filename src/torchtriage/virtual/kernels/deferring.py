@@ -110,6 +110,8 @@ def _defer(
     fractional = any(stand_in.layout.dtype.is_floating_point for stand_in in stand_ins)
     # Scripts keep a loss or a count from each step. It must not keep the step's batch alive.
     hoards = held > _MOST_HELD_BYTES and largest <= _SUMMARY_BYTES
+    if not exact and call.operator.family in ("all", "any"):
+        hoards = False  # a test for overflow: never kept, and often never read
     cut = hoards or depth > _DEEPEST_CHAIN
     if cut and fractional and (largest > _LARGEST_FORCED_BYTES or (hoards and not exact)):
         return

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtriage.virtual.kernels import costs, layouts, probing, size_limits
+from torchtriage.virtual.kernels import costs, layouts, probing, shortcuts, size_limits
 from torchtriage.virtual.kernels.operator import Call
 from torchtriage.virtual.kernels.refusing import Objection
 from torchtriage.virtual.kernels.scratch.recipe import Steps
@@ -48,6 +48,9 @@ def plan_from_layouts(call: Call) -> Plan:
     twins = [_meta_twin(tensor) for tensor in call.tensors]
     if call.operator.name.startswith(("_fused_ad", "_fused_sgd")) and not call.operator.returns:
         return plan_from_result(call, twins, None)
+    if (result := shortcuts.result_of(call, twins)) is not shortcuts.UNKNOWN:
+        size_limits.check(call, tensors_in(result))
+        return plan_from_result(call, twins, layouts.as_on_cuda(call, result))
     try:
         result = call_with(call, twins, _META)
     except Exception as error:
