@@ -8,6 +8,7 @@ from pathlib import Path
 from torchtriage.cli import output
 from torchtriage.diagnosis import diagnose
 from torchtriage.diagnosis.findings import Diagnosis
+from torchtriage.diagnosis.remedies import with_remedies
 from torchtriage.evidence import Evidence
 from torchtriage.logs import UnreadableInput, read_logs
 from torchtriage.logs.files import STANDARD_INPUT
@@ -33,11 +34,16 @@ def run(options: argparse.Namespace) -> int:
         if any(map(os.path.isdir, paths)):
             diagnosis = _with_folders(paths)
         else:
-            diagnosis = diagnose(read_logs(paths))
+            diagnosis = _of_logs(paths)
     except (UnreadableInput, OSError) as error:
         raise output.UsageError(str(error)) from error
     output.show(diagnosis, options)
     return 0
+
+
+def _of_logs(paths: list[str]) -> Diagnosis:
+    evidence = read_logs(paths)
+    return with_remedies(diagnose(evidence), evidence)
 
 
 def _with_folders(paths: list[str]) -> Diagnosis:
@@ -49,7 +55,7 @@ def _with_folders(paths: list[str]) -> Diagnosis:
     folders = list({os.path.realpath(p): p for p in paths if is_recording(p)}.values())
     logs = [path for path in paths if not is_recording(path)]
     if not folders:
-        return diagnose(read_logs(logs))
+        return _of_logs(logs)
     if len(folders) > 1:
         raise UnreadableInput(f"{folders[1]}: is a second recording; explain one at a time")
     recorded = observe_folder(Path(folders[0])).observations

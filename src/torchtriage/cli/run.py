@@ -75,8 +75,10 @@ def run(options: argparse.Namespace) -> int:
         output.show(diagnosis, options, to_stderr=True)
     except KeyboardInterrupt:
         pass
+    except output.UsageError as error:
+        _say(str(error))
     except Exception as error:
-        _say(f"no report: {error if isinstance(error, output.UsageError) else repr(error)}")
+        _say(f"the report failed ({error!r}); try: torchtriage explain {job.folder}")
     # Windows' statuses are unsigned, and Python exits with a signed one.
     return 128 - status if status < 0 else status - 2**32 * (status >= 2**31)
 

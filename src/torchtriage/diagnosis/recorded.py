@@ -7,10 +7,18 @@ from torchtriage.diagnosis import hangs
 from torchtriage.diagnosis import recorded_trends as trends
 from torchtriage.diagnosis.conclusion import diagnose
 from torchtriage.diagnosis.environment.settings import describe
-from torchtriage.diagnosis.findings import Confidence, Diagnosis, Part, Setting, Verdict
+from torchtriage.diagnosis.findings import (
+    AccountedError,
+    Confidence,
+    Diagnosis,
+    Part,
+    Setting,
+    Verdict,
+)
 from torchtriage.diagnosis.recorded_clues import failed_job
 from torchtriage.diagnosis.recorded_memory import memory
 from torchtriage.diagnosis.recorded_warnings import warnings
+from torchtriage.diagnosis.remedies import with_remedies
 from torchtriage.diagnosis.traced import with_operation
 from torchtriage.evidence import Assumption, Evidence, Unread
 from torchtriage.evidence.recording import INTERRUPTS, Job, Training, WatchedCard, WatchedHost
@@ -37,11 +45,16 @@ def diagnose_recording(evidence: Evidence) -> Diagnosis:
     diagnosis = replace(
         diagnosis,
         memory=memory(evidence.all(WatchedCard), job.node) or diagnosis.memory,
+        errors=tuple(
+            e for e in diagnosis.errors if e.part is Part.CAUSE or not _is_end(e, evidence)
+        ),
+        notes=(*diagnosis.notes, *_lost_nodes(evidence)),
         environment=_environment(evidence, job),
         assumptions=(*diagnosis.assumptions, *gaps, *[_FROM_OUTSIDE] * (not job.watched_inside)),
         next_steps=tuple(step for step in diagnosis.next_steps if not _was_taken(step, job)),
     )
-    return hangs.with_hangs(with_operation(diagnosis, evidence), evidence)
+    diagnosis = hangs.with_hangs(with_operation(diagnosis, evidence), evidence)
+    return with_remedies(diagnosis, evidence)
 
 
 def live_warnings(evidence: Evidence) -> Iterator[tuple[str, str]]:
@@ -54,22 +67,25 @@ def live_warnings(evidence: Evidence) -> Iterator[tuple[str, str]]:
 
 def _with_warnings(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     told = {finding.cause for finding in (*diagnosis.findings[:1], *diagnosis.warnings)}
+    if any("Steps slowed" in best.summary for best in diagnosis.findings[:1]):
+        told.add("slowing-steps")
     news = [warning for warning in warnings(evidence) if warning.cause not in told]
     return replace(diagnosis, warnings=(*news, *diagnosis.warnings))
 
 
 def _without_a_finding(diagnosis: Diagnosis, evidence: Evidence, job: Job) -> Diagnosis:
-    roots = [error.quote for error in diagnosis.errors if error.part is Part.CAUSE]
-    if roots and (roots[0].source, roots[0].line) != (job.quote.source, job.quote.line):
+    if any(e.part is Part.CAUSE and not _is_end(e, evidence) for e in diagnosis.errors):
         return diagnosis  # it has an error of its own to show
     after = _how_far(evidence, job)
     verdict, steps = Verdict.INCONCLUSIVE, list[str]()
-    if job.status == 0 and not any(other.running for other in evidence.all(Job)):
+    running = sum(other.running for other in evidence.all(Job))
+    if job.status == 0:
         verdict = Verdict.INCONCLUSIVE if evidence.all(Unread) else Verdict.CLEAN
-        headline = f"The job ended well {after}."
+        elsewhere = f" It is still running on {running} of its nodes." * bool(running)
+        headline = f"The job ended well {after}.{elsewhere}"
     elif job.stopped_by in INTERRUPTS:
         headline = f"The job was interrupted {after}. Nothing had failed."
-    elif job.running or job.status == 0:
+    elif job.running:
         headline = f"The job is still running, {after}. Nothing has failed so far."
     elif job.status is None:
         headline = (
@@ -88,6 +104,18 @@ def _without_a_finding(diagnosis: Diagnosis, evidence: Evidence, job: Job) -> Di
         headline = f"The command ended with {how} {after}, and printed no error that tells why."
         steps = ["See its output, and any log file that it writes."]
     return replace(diagnosis, verdict=verdict, headline=headline, next_steps=tuple(steps))
+
+
+def _is_end(error: AccountedError, evidence: Evidence) -> bool:
+    place = error.quote.source, error.quote.line
+    return any(place == (job.quote.source, job.quote.line) for job in evidence.all(Job))
+
+
+def _lost_nodes(evidence: Evidence) -> Iterator[str]:
+    jobs = evidence.all(Job)
+    lost = [f"{job.node} ({job.host})" for job in jobs if job.status is None and not job.running]
+    if 0 < len(lost) < len(jobs):
+        yield f"The recording of {' and '.join(lost[:3])} breaks off: look there first."
 
 
 def _how_far(evidence: Evidence, job: Job) -> str:

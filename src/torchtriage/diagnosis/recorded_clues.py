@@ -1,5 +1,6 @@
 """What a recording adds to the weighing of a failure, by cause. A plain log gets nothing here."""
 
+import re
 from collections.abc import Iterator
 
 from torchtriage.diagnosis import recorded_trends as trends
@@ -18,12 +19,14 @@ from torchtriage.diagnosis.incident import Incident
 from torchtriage.diagnosis.signature import Role
 from torchtriage.diagnosis.stack import Phase
 from torchtriage.evidence import Evidence
+from torchtriage.evidence.machine import Host
 from torchtriage.evidence.recording import CardSample, Job, Training, WatchedCard, WatchedHost
 
 Verdicts = Iterator[tuple[str, Clue | RuledOut]]
 
 # Shares of a card, or of a limit.
 _FULL, _HALF, _LARGE, _MEASURABLE = 0.9, 0.5, 0.2, 0.01
+_FOREIGN_PACKAGE = re.compile(r"(?:-packages/(?!torch/)|/(?=ctypes/))(\w+)/")
 _LAST_SECONDS = 5
 _STEPS_THAT_SHOW_NO_LEAK = 10
 
@@ -36,6 +39,13 @@ def recorded_clues(incident: Incident) -> Verdicts:
     for host in incident.evidence.all(WatchedHost):
         if host.node == job.node:
             yield from _about_the_host(incident, host, job)
+    if incident.root.message.signal == "SIGSEGV" and incident.frames:
+        file = incident.frames[-1].file.replace("\\", "/")
+        if package := _FOREIGN_PACKAGE.search(file):
+            said = f"The process crashed in native code called by {package[1]}, not by PyTorch."
+            fix = f"Check what that line passes to {package[1]}, and try another release of it."
+            importing = any("importlib" in frame.file for frame in incident.frames)
+            yield "custom-kernel", Clue(AGAINST if importing else STRONG, summary=said, fix=fix)
     if job.stopped_by and incident.root.role >= Role.STOPPED:
         said = f"The job was told to stop with {job.stopped_by}, and nothing had failed before."
         # A scheduler's own words say more.
@@ -47,7 +57,7 @@ def failed_job(evidence: Evidence) -> Job | None:
     """On the node that failed first. A node whose recording breaks off may have died."""
     return min(
         evidence.all(Job),
-        key=lambda job: (job.status == 0 or job.running, job.last_seen),
+        key=lambda job: (job.running, job.status == 0, job.last_seen),
         default=None,
     )
 
@@ -173,23 +183,30 @@ def _about_the_host(incident: Incident, host: WatchedHost, job: Job) -> Verdicts
             "host-memory",
             Clue(DECISIVE if certain else STRONG, "", tightest.quote, True, summary),
         )
-    elif growth and suspected and (root.owner == "host-memory" or root.role is Role.PEER_LOST):
-        yield (
-            "host-memory",
-            Clue(STRONG, "it was still rising", growth.quote, summary=growth.summary),
-        )
-    elif killed and left > _LARGE * limit:
-        # A scheduler that does without cgroups has a limit that we cannot see.
-        hidden_limit = "SLURM_JOB_ID" in dict(job.settings) and not last.host.cgroup_limit_bytes
-        yield "host-memory", Clue(AGAINST if hidden_limit else STRONGLY_AGAINST**2)
+    elif killed and left > _LARGE * limit and not _has_a_hidden_limit(job, last.host):
         summary = f"A process was killed with SIGKILL, although {tight}."
         yield "job-ended", Clue(SLIGHT, "", tightest.quote, summary=summary)
+        if growth:  # a limit that we cannot see, or a daemon such as earlyoom
+            summary = f"{growth.summary} It was killed before that was reached."
+            yield "host-memory", Clue(STRONGLY_AGAINST, summary=summary)
+        else:
+            yield "host-memory", Clue(STRONGLY_AGAINST**2)
+    elif growth and (root.owner == "host-memory" or (suspected and root.role is Role.PEER_LOST)):
+        clue = Clue(STRONG, "it was still rising", growth.quote, summary=growth.summary)
+        yield "host-memory", clue
+    elif root.message.signal == "SIGSEGV" and left > _LARGE * limit:
+        yield "host-memory", Clue(STRONGLY_AGAINST)
     for sample in recent:
         free, whole = sample.host.shm_free_bytes, sample.host.shm_bytes
         if whole and free is not None and free < (1 - _FULL) * whole:
             note = f"/dev/shm had {size(free)} free of {size(whole)}"
             yield "shared-memory", Clue(STRONG, note, sample.quote)
             break
+
+
+def _has_a_hidden_limit(job: Job, host: Host) -> bool:
+    """SLURM can enforce one without cgroups."""
+    return "SLURM_JOB_ID" in dict(job.settings) and not host.cgroup_limit_bytes
 
 
 def _commit_counts(incident: Incident) -> bool:

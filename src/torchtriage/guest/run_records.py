@@ -15,7 +15,7 @@ _MAX_FILE_BYTES = 4 * 2**20
 _SEGMENT_BYTES = 64 * 2**10
 _MAX_UNWRITTEN = 64
 # Only these may use the last quarter of a file.
-_LAST_WORDS = ("exception", "operation", "memory", "reproduction", "end")
+_LAST_WORDS = ("exception", "operation", "memory", "crash", "reproduction", "end")
 
 
 class RunRecords(Records):

@@ -60,6 +60,7 @@ def _introduction() -> dict[str, Any]:
     rank = os.environ.get("RANK", "")
     return {
         "pid": os.getpid(),
+        "parent": os.getppid(),
         "python": sys.version.split()[0],
         "rank": int(rank) if rank.isdigit() else None,
         "environment": allowed_environment(),

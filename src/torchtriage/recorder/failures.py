@@ -1,6 +1,5 @@
 """Reads all that went wrong in a recording as messages, in order of time."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,13 +23,12 @@ from torchtriage.logs.frames import Stack
 from torchtriage.logs.memory_figures import memory_figures
 from torchtriage.recorder.cards import cards_used
 from torchtriage.recorder.printed import STAMP
-from torchtriage.recorder.recording import Record, Recording, frames_of, quote
+from torchtriage.recorder.recording import Record, Recording, frames_of, is_running, quote
+from torchtriage.recorder.stops import stop_of, went_on_after
 
 Timed = tuple[float, Message]
 
 _MAX_LINES = 10
-# Steps that come this long after an error show that the job went on. Ranks drift a little.
-_SURVIVAL_SECONDS = 2.0
 # The job may hear of a signal this much sooner than we do.
 _SIGNAL_SECONDS = 0.2
 _CRASH_HEADING = re.compile(r"(?:Fatal Python error|Windows fatal exception): .*")
@@ -54,6 +52,8 @@ class _Node:
         self._end = next(iter(self._of("end")), None)
         self._succeeded = bool(self._end and not self._end["status"])
         self._ranks = {process["pid"]: process.get("rank") for process in self._of("process")}
+        self._processes = {process["process"]: process for process in self._of("process")}
+        self._running = any(is_running(recording, start) for start in self._of("start"))
         self.other_observations: list[Observation] = []
 
     def _of(self, kind: str) -> list[Record]:
@@ -75,17 +75,14 @@ class _Node:
             *self._from_the_driver(),
             *self._ending(),
         ]
-        until = self._interrupted_at()
-        return [(t, replace(m, progress=self._progress(t))) for t, m in timed if t < until]
-
-    def _interrupted_at(self) -> float:
-        """What a job trips over after Ctrl-C is no fault."""
-        signals = (s["time"] for s in self._of("signal") if s["name"] in INTERRUPTS)
-        fatal = (time - _SIGNAL_SECONDS for time in signals if not self._went_on_after(time))
-        return next(fatal, math.inf)
+        stop = stop_of(self._recording, self._node)
+        if stop and stop.signal in INTERRUPTS:  # what a job trips over after Ctrl-C is no fault
+            until = stop.time - _SIGNAL_SECONDS
+            timed = [(t, m) for t, m in timed if t < until and m.exception != "KeyboardInterrupt"]
+        return [(time, replace(m, progress=self._progress(time))) for time, m in timed]
 
     def _went_on_after(self, time: float) -> bool:
-        return bool(self._steps) and self._steps[-1]["time"] > time + _SURVIVAL_SECONDS
+        return went_on_after(self._recording, self._node, time)
 
     def _progress(self, time: float) -> Progress | None:
         last = next((note for note in reversed(self._steps) if note["time"] <= time), None)
@@ -104,7 +101,7 @@ class _Node:
             rank=record.get("rank"),
             signal=fatal_signal(lines[0].lower()),
             memory=memory_figures(text),
-            survived=self._went_on_after(record["time"]) and not self._only_others_went_on(record),
+            survived=self._outlived(record),
         )
         inner = read_text(text).all(Message)
         # A worker's or a replica's exception arrives as text inside another.
@@ -121,12 +118,15 @@ class _Node:
         native = next((m.native_frames for m in inner if m.native_frames), ())
         yield record["time"], replace(message, native_frames=native)
 
-    def _only_others_went_on(self, exception: Record) -> bool:
-        """Other ranks may step for a while after one has died. A restarted job starts afresh."""
-        restarted = any(
-            note["step"] == 1 and note["time"] > exception["time"] for note in self._steps
-        )
-        return exception.get("rank") is not None and not (restarted or self._succeeded)
+    def _outlived(self, exception: Record) -> bool:
+        """Whether the job got over the death of that process."""
+        time, process = exception["time"], self._processes.get(exception["process"], {})
+        later_steps = [note["step"] for note in self._steps if note["time"] > time]
+        if self._succeeded:  # a shell script may also just end with another command
+            return bool(later_steps) or process.get("parent") in self._ranks
+        if exception.get("rank") is not None:  # the other ranks may step for a while yet
+            return 1 in later_steps
+        return self._went_on_after(time)
 
     def _printed(self) -> Iterator[Timed]:
         for source, text in self._recording.printed.get(self._node, {}).items():
@@ -158,7 +158,7 @@ class _Node:
         ours = {"", *(gpu.uuid for _, gpu in cards_used(self._recording, self._node) if gpu)}
         for xid in {r["code"]: r for r in self._of("xid") if r["uuid"] in ours}.values():
             known = xids().get(xid["code"])
-            if self._end and not self._succeeded and not self._went_on_after(xid["time"]):
+            if not (self._running or self._succeeded or self._went_on_after(xid["time"])):
                 text = f"NVRM: Xid ({xid['uuid']}): {xid['code']}, {known.meaning if known else ''}"
                 yield xid["time"], Message((quote(xid, text),), Severity.ERROR)
             elif known and known.usual_fault == "hardware":

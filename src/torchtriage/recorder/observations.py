@@ -5,13 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from torchtriage.evidence import Assumption, Evidence, Fact, Observation, Topic, Unread
-from torchtriage.evidence.recording import INTERRUPTS, Job
+from torchtriage.evidence.recording import Job
 from torchtriage.recorder import cards, failures, hangs, operations, series
 from torchtriage.recorder.recording import Recording, UnreadableRecording, is_running, quote
-
-_STOP_SIGNALS = (*INTERRUPTS, "SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU")
-# A job that is told to stop may first save a checkpoint.
-_SECONDS_TO_STOP = 600
+from torchtriage.recorder.stops import stop_of
 
 
 def observe_folder(folder: Path) -> Evidence:
@@ -36,23 +33,19 @@ def _jobs(recording: Recording) -> Iterator[Job]:
         node = start["node"]
         end = next(iter(recording.of("end", node)), None)
         last_seen, processes = recording.last_seen(node), recording.of("process", node)
-        received = [
-            signal["name"]
-            for signal in recording.of("signal", node)
-            if last_seen - signal["time"] < _SECONDS_TO_STOP
-            and (signal["name"] in _STOP_SIGNALS or (end and end["signal"] == signal["name"]))
-        ]
+        stop = stop_of(recording, node)
         settings = {"System": start["system"]}
         for process in (recording.of("card", node) or processes or [start])[:1]:
             settings |= process["environment"]
         yield Job(
             node,
+            start["host"],
             start["command"],
             start["time"],
             last_seen,
             end["status"] if end else None,
             is_running(recording, start),
-            received[0] if received else "",
+            stop.signal if stop else "",
             bool(processes),
             next((record["time"] for record in recording.of("torch", node)), None),
             (*(("Python", process["python"]) for process in processes[:1]), *settings.items()),

@@ -44,7 +44,7 @@ class Recording:
         self.folder = folder
         self.notes: list[str] = []
         self.printed: dict[str, dict[str, str]] = defaultdict(dict)  # by node, then by file
-        self._by_kind: dict[str, list[Record]] = defaultdict(list)
+        self._records: dict[tuple[str, str], list[Record]] = defaultdict(list)
         extra: dict[Path, bytes] = defaultdict(bytes)
         for name, lines in unwritten:
             extra[folder.joinpath(*Path(name).parts[-2:])] += b"\n" + lines
@@ -63,13 +63,12 @@ class Recording:
                 self.printed[path.parent.name][str(path)] = content.decode(errors="replace")
             else:
                 self._parse(path, content, 1 + total_bytes // _BYTES_READ_WHOLE)
-        for records in self._by_kind.values():
+        for records in self._records.values():
             records.sort(key=lambda record: record["time"])
 
     def of(self, kind: str, node: str = "") -> list[Record]:
         """In order of time. Each record also has its `node`, `process`, `source` and `line`."""
-        records = self._by_kind.get(kind, [])
-        return [record for record in records if record["node"] == node] if node else records
+        return self._records.get((kind, node), [])
 
     def last_seen(self, node: str) -> float:
         kinds = ("start", "sample", "steps", "end")
@@ -102,7 +101,9 @@ class Recording:
             except (ValueError, RecursionError):
                 record = None
             if is_sound(record):
-                self._by_kind[record["kind"]].append({**record, **place, "line": number})
+                record.update(place, line=number)
+                self._records[record["kind"], ""].append(record)
+                self._records[record["kind"], node].append(record)
             elif line.strip() and number < len(lines):  # a kill may cut the last line short
                 damaged += 1
         if damaged:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import sys
 import threading
 import time
@@ -53,8 +54,14 @@ class Relay:
         while self._thread and self._thread.is_alive() and patience and self._total_bytes < limit:
             before = self._total_bytes
             self._thread.join(_QUIET_SECONDS)
-            if self._reading:
+            if self._reading and not self._has_more():
                 patience = patience - 1 if self._total_bytes > before else 0
+
+    def _has_more(self) -> bool:
+        """Windows cannot be asked this of a pipe."""
+        with contextlib.suppress(OSError):
+            return bool(select.select([self.source], [], [], 0)[0])
+        return False
 
     def copy_size(self) -> None:
         if sys.platform != "win32" and self.is_terminal and not self.finished:

@@ -34,7 +34,7 @@ _RESERVE, _RESERVE_BYTES = "reserve", 256 * 2**10
 _PATIENCE_SECONDS = 5
 # Each chore runs every so many seconds, less often as the job goes on or if it is costly.
 _SHORTEST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.1, 1.0, 30.0
-_SHARE_OF_A_CORE = 0.01
+_SHARE_OF_A_CORE, _SHARE_AT_FIRST, _FIRST_SECONDS = 0.003, 0.03, 20
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ class Run:
         trouble, tidier = TroubleFilter(), Tidier(self._settings, records)
         host, cards = HostSampler(records, tree), list[CardSampler]()
         with contextlib.suppress(OSError):
-            (self._node / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
+            # Random, because some file systems compress.
+            (self._node / _RESERVE).write_text(os.urandom(_RESERVE_BYTES // 2).hex())
 
         def sample_cards() -> None:
             if not cards:
@@ -167,8 +168,10 @@ class Run:
                 has_run.set()
                 if last:
                     return
-                usual = min(_USUAL_PAUSE, (time.monotonic() - started) / 30)
-                affordable = (time.thread_time() - before) / _SHARE_OF_A_CORE
+                age = time.monotonic() - started
+                usual = _USUAL_PAUSE * min(1, age / _FIRST_SECONDS)
+                share = _SHARE_AT_FIRST if age < _FIRST_SECONDS else _SHARE_OF_A_CORE
+                affordable = (time.thread_time() - before) / share
                 self._over.wait(min(longest_pause, max(shortest_pause, usual, affordable)))
 
         self._chores.append(threading.Thread(target=repeat, name=what, daemon=True))

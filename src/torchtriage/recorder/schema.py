@@ -80,7 +80,13 @@ _KINDS: dict[str, dict[str, Any]] = {
     "crash": {"pid": int, "text": str},
     "end": {"status": int, "signal": str},
     "gap": {"text": str},
-    "process": {"pid": int, "python": str, "rank": _MAYBE_INT, "environment": _TEXTS},
+    "process": {
+        "pid": int,
+        "parent": _MAYBE_INT,
+        "python": str,
+        "rank": _MAYBE_INT,
+        "environment": _TEXTS,
+    },
     "torch": {"version": str, "cuda": _MAYBE_TEXT},
     "card": {
         "device": int,

@@ -31,9 +31,7 @@ class Tidier:
                 with contextlib.suppress(OSError):
                     if text := dump.read_text(errors="replace")[-_MAX_DUMP_CHARACTERS:]:
                         crashed = dump.stat().st_mtime
-                        self._records.write_recent(
-                            "crash", pid=int(dump.stem), text=text, time=crashed
-                        )
+                        self._records.write("crash", pid=int(dump.stem), text=text, time=crashed)
                     dump.unlink()
         known = {stem for stems in self._ended.values() for stem in stems}
         found = ((self._name.fullmatch(path.name), path) for path in self._node.glob("*.jsonl"))
