@@ -19,16 +19,15 @@ class AddressSpace:
         self._regions: list[mmap.mmap] = []
         self._unused: defaultdict[int, list[int]] = defaultdict(list)
 
-    def take(self, nbytes: int) -> int:
+    def take(self, nbytes: int) -> tuple[int, list[int]]:
+        """An address, and the list to which it is to be given back."""
         bits = (nbytes | _SMALLEST).bit_length()
+        unused = self._unused[bits]
         while True:
             try:
-                return self._unused[bits].pop()
+                return unused.pop(), unused
             except IndexError:
                 self._map_region(bits)
-
-    def give_back(self, address: int, nbytes: int) -> None:
-        self._unused[(nbytes | _SMALLEST).bit_length()].append(address)
 
     def _map_region(self, bits: int) -> None:
         size = 1 << max(bits, min(bits + 10, _REGION_BITS))

@@ -43,29 +43,29 @@ _blocks: dict[int, Block] = {}
 class _Lease:
     """Dies with the storage, which is how a block is freed."""
 
-    __slots__ = ("_block",)
-
-    def __init__(self, block: Block) -> None:
-        self._block = _blocks[block.address] = block
+    __slots__ = ("address", "unused")
+    address: int
+    unused: list[int]  # where the address goes back to
 
     def __del__(self) -> None:
         if _blocks is None:  # the interpreter is shutting down
             return
-        block = _blocks.pop(self._block.address)
-        _addresses.give_back(block.address, block.nbytes)
-        if block.allocation:
-            block.allocation.release()
+        allocation = _blocks.pop(self.address).allocation
+        self.unused.append(self.address)
+        if allocation:
+            allocation.owner.free(allocation)
 
 
 def new_tensor(
     layout: Layout, device: int, allocation: Allocation | None, contents: Contents
 ) -> torch.Tensor:
-    nbytes = contents.nbytes
-    block = Block(_addresses.take(nbytes), nbytes, contents, allocation)
+    address, unused = _addresses.take(contents.nbytes)
+    _blocks[address] = Block(address, contents.nbytes, contents, allocation)
     token = _scalar(layout.dtype).data
-    token.lease = _Lease(block)  # type: ignore[attr-defined]
+    token.lease = lease = _Lease()  # type: ignore[attr-defined]
+    lease.address, lease.unused = address, unused
     try:
-        return abi.tensor_at(block.address, device, layout.shape, layout.stride, token)
+        return abi.tensor_at(address, device, layout.shape, layout.stride, token)
     except BufferError:
         raise NotModelled(f"CUDA tensors of {layout.dtype}") from None
 

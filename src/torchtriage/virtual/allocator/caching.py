@@ -21,10 +21,10 @@ _QUEUED_LAUNCHES = 1024
 class Allocation:
     """One block in use. As a context manager, it is released on leaving."""
 
-    __slots__ = ("_owner", "address", "label", "note", "requested", "shared", "size", "span")
+    __slots__ = ("address", "label", "note", "owner", "requested", "shared", "size", "span")
 
     def __init__(self, owner: Allocator, span: Span, requested: int, label: str) -> None:
-        self._owner = owner
+        self.owner = owner
         self.span = span
         self.address = span.address
         self.size = span.size
@@ -38,7 +38,7 @@ class Allocation:
         return self.span.segment.pool.stream
 
     def release(self, *exception: object) -> None:
-        self._owner.free(self)
+        self.owner.free(self)
 
     def __enter__(self) -> Allocation:
         return self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,9 @@ _DEEPEST_GUESSED_CHAIN = {Cost.SLIGHT: math.inf, Cost.MODERATE: 8, Cost.BEARABLE
 _LARGEST_FORCED_BYTES = 1 << 16
 _MOST_HELD_BYTES = 1 << 18
 _SUMMARY_BYTES = 1 << 8
+_BEARABLE, _PROHIBITIVE = Cost.BEARABLE, Cost.PROHIBITIVE
+_seed_of, _is_exact = attrgetter("contents.seed"), attrgetter("contents.exact")
+_offset_of = torch.Tensor.storage_offset
 _sized_by_guess = attrgetter("sized_by_guess")
 _C: Any = torch._C
 
@@ -37,11 +41,8 @@ def run_later(machine: Machine, call: Call, plan: Plan, device: int) -> Any:
     for position, layout in plan.resized:
         metadata.resize(machine, tensors[position], layout)
     blocks = blocks_of(tensors)
-    seed, exact = operator.seed, True
-    for block, tensor in zip(blocks, tensors):  # noqa: B905 (a keyword makes zip slow)
-        if block:
-            seed = hash((seed, block.contents.seed, tensor.storage_offset()))
-            exact &= block.contents.exact
+    on_card = list(filter(None, blocks))
+    seed = hash((operator.seed, *map(_seed_of, on_card), *map(_offset_of, tensors)))
     if operator.random:
         seed = hash((seed, _draw_seed(call, device)))
     targets, results = [], []
@@ -53,12 +54,13 @@ def run_later(machine: Machine, call: Call, plan: Plan, device: int) -> Any:
         stand_in = None if operator.leaves_blank else plan.new[slot]
         results.append(Contents(nbytes, seed + 7919 * slot if stand_in else 0, stand_in))
     # Most of a large model's calls have an operand that is not exact, and are settled here.
-    hopeless = not (exact or plan.overwritten) and (
-        plan.cost is Cost.BEARABLE or _computing_gradients()
+    hopeless = plan.cost is _PROHIBITIVE or (
+        not (plan.overwritten or all(map(_is_exact, on_card)))
+        and (plan.cost is _BEARABLE or _computing_gradients())
     )
-    if not (hopeless or operator.leaves_blank or plan.cost is Cost.PROHIBITIVE):
+    if not (hopeless or operator.leaves_blank):
         _defer(call, plan, blocks, results, seed)
-    new = allocate(machine, call, plan, device, results[len(targets) :], blocks)
+    new = allocate(machine, call, plan, device, results[len(targets) :], on_card)
     for position, block in enumerate(targets):
         block.contents = results[position]
     return assemble(plan, tensors, new)
@@ -70,7 +72,7 @@ def allocate(
     plan: Plan,
     device: int,
     contents: list[Contents],
-    operands: list[Block | None],
+    operands: Sequence[Block],
 ) -> list[torch.Tensor]:
     def make(slot: int) -> torch.Tensor:
         return machine.allocate(plan.new[slot].layout, device, contents[slot])
@@ -80,7 +82,7 @@ def allocate(
     else:
         new = list(map(make, range(len(contents))))
     if new and (
-        any(map(_sized_by_guess, filter(None, operands)))
+        any(map(_sized_by_guess, operands))
         or (machine.guessed_numbers and has_guessed_number(machine, call))
     ):
         for tensor in new:

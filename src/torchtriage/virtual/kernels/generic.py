@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 _MOST_PLANS = 2048  # for each operator
 _LARGEST_HALF = 65504.0
 _Tensor = torch.Tensor
+_WHOLE, _TENSORS = {int}, {_Tensor, torch.nn.Parameter}
+_form_of = attrgetter("shape", "dtype", "device")
 _PLAIN = {bool, int, str, type(None), torch.device, torch.dtype, torch.layout, torch.memory_format}
 
 
@@ -111,7 +114,14 @@ def _signature(values: Any, tensors: list[torch.Tensor], exact_floats: bool) -> 
             tensors.append(value)
             parts += value.shape, value.stride(), value.dtype, value.get_device()
         elif kind is list or kind is tuple:
-            parts.append(_signature(value, tensors, exact_floats))
+            kinds = set(map(type, value))
+            if kinds <= _WHOLE:
+                parts.append(tuple(value))
+            elif kinds <= _TENSORS:
+                tensors += value
+                parts.append((*map(_form_of, value), *map(_Tensor.stride, value)))
+            else:
+                parts.append(_signature(value, tensors, exact_floats))
         elif kind is float:
             parts += kind, None if not exact_floats and abs(value) <= _LARGEST_HALF else value
         else:
