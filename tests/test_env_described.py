@@ -101,6 +101,10 @@ def test_the_fix_keeps_the_release_and_the_driver_where_it_can():
     )
 
 
+def test_an_old_build_is_installed_with_the_numpy_that_it_can_use():
+    assert '"numpy<2"' in judge("rtx 3090", "460.32.03", "1.7.1+cu102").findings[0].fixes[0]
+
+
 def check_advice(cards, driver, torch):
     """Follows the first fix. False if there was no command to follow."""
     findings = diagnose_environment(describe_machine(cards, driver, torch)).findings

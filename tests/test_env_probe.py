@@ -18,7 +18,9 @@ from support import causes, torchtriage
 from torchtriage.diagnosis.environment.verdict import diagnose_environment
 from torchtriage.diagnosis.findings import Confidence, Verdict
 from torchtriage.evidence import GIB, MIB, Evidence
+from torchtriage.evidence.install import CudaLibrary
 from torchtriage.evidence.machine import Host, Surroundings
+from torchtriage.machine import libraries
 from torchtriage.machine.survey import survey
 
 NEW_DRIVER = {"driver": "580.65.06", "cuda": (13, 0)}
@@ -317,6 +319,38 @@ def test_companions_by_their_metadata(bench, package, findings, warnings):
     diagnosis = bench.check(slurm="login")
     assert causes(diagnosis) == ["library-conflict"] * findings
     assert warned(diagnosis) == ["library-conflict"] * warnings
+
+
+def test_an_old_torch_beside_numpy_2(bench):
+    zeros = "def zeros(n): raise RuntimeError('Numpy is not available')"
+    bench.write("torch/__init__.py", WITHOUT_CUDA.replace("2.4.0", "2.2.2") + zeros)
+    bench.write("numpy.py", "")
+    (finding,) = bench.check(slurm="login").findings
+    assert "numpy<2" in finding.fixes[0]
+
+
+def test_damaged_metadata_is_passed_over(bench):
+    bench.write("torch/__init__.py", WITHOUT_CUDA)
+    bench.write("torchvision-0.1.dist-info/METADATA", "")
+    (bench.site / "torchvision-0.1.dist-info/METADATA").write_bytes(b"\xff\xfe")
+    bench.write("xformers-0.1.dist-info/METADATA", "Requires-Dist: torch==\nVersion: ?")
+    assert bench.check(slurm="login").verdict is Verdict.CLEAN
+
+
+def test_a_dll_on_windows_path_shadows_torchs_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(libraries, "_SEARCH_PATH", "PATH")
+    own, other = tmp_path / "torch/lib/cudnn_ops64_9.dll", tmp_path / "bin/CUDNN_ops64_9.DLL"
+    for dll in (own, other):
+        dll.parent.mkdir(parents=True)
+        dll.write_text(str(dll))
+    found = libraries.read_libraries([str(other)], tmp_path / "torch", {"PATH": str(other.parent)})
+    assert found == [CudaLibrary(str(other), True, str(own), "PATH")]
+
+
+def test_many_busy_cards_share_one_warning(bench):
+    bench.driver(*[HELD] * 7, Card())
+    (warning,) = bench.check().warnings
+    assert "6 more" in warning.summary
 
 
 def test_a_companion_compiled_against_another_torch(bench):

@@ -7,6 +7,7 @@ from functools import cache
 from torchtriage.catalog.tables import Version, dotted, rows, version
 
 INDEX = "https://download.pytorch.org/whl"
+_FIRST_FOR_NUMPY_2 = (2, 3)
 # Jetson boards run only code that was compiled for them.
 JETSON_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 ARM_ONLY_CAPABILITIES = JETSON_CAPABILITIES | {(11, 0), (12, 1)}
@@ -31,6 +32,8 @@ class Build:
     def install_command(self) -> str:
         # torchvision goes with it, or the one that is installed would stop importing.
         packages = f"torch=={self.latest_patch} torchvision"
+        if self.torch < _FIRST_FOR_NUMPY_2:
+            packages += ' "numpy<2"'
         return f"pip install --force-reinstall {packages} --index-url {INDEX}/{self.variant}"
 
 

@@ -29,7 +29,11 @@ _REQUIREMENT = re.compile(r"([\w.-]+) *\(?(==|>=) *([\w.+]+)")
 
 def read_packages(paths: list[str]) -> list[Package]:
     torch = _installed("torch", paths)
-    pins = {name: wanted for name, sign, wanted in _requirements(torch) if sign == "=="}
+    pins = {
+        name: wanted
+        for name, sign, wanted in _requirements(torch)
+        if sign == "==" and name.startswith(("nvidia-", "triton"))
+    }
     found = []
     for name in ("torch", "numpy", *_COMPANIONS, *pins):
         if package := _installed(name, paths):

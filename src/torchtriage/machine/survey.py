@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,11 +33,14 @@ _INNERMOST_FRAME = re.compile(r'File "(?!<)(.+)", line (\d+) in ')
 
 def survey(python: str | None, time_limit: float) -> Evidence:
     """With no Python named: the one on PATH, as `run` takes it, unless only ours has torch."""
-    chosen = python or shutil.which("python") or shutil.which("python3") or sys.executable
-    evidence = _Survey(chosen, time_limit).finish()
-    if python or evidence.all(Python)[0].has_torch or not find_spec("torch"):
-        return evidence
-    note = Assumption(f"{chosen}, on PATH, has no torch, so torchtriage's own Python was checked.")
+    if python is not None:
+        return _Survey(python, time_limit).finish()
+    if on_path := shutil.which("python") or shutil.which("python3"):
+        with suppress(BadPython):
+            evidence = _Survey(on_path, time_limit).finish()
+            if evidence.all(Python)[0].has_torch or not find_spec("torch"):
+                return evidence
+    note = Assumption("The Python on PATH has no torch, so torchtriage's own was checked.")
     return Evidence((*_Survey(sys.executable, time_limit).finish().observations, note))
 
 

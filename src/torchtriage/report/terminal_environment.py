@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torchtriage.diagnosis.findings import Diagnosis
 
-_MAX_ROWS = 12
+_MAX_ROWS = 16
 
 
 def environment_table(diagnosis: Diagnosis, width: int) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The state of the cards and the host: health, other users, and memory limits."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -28,6 +29,18 @@ def faults(subject: Subject) -> Iterator[Finding]:
 
 
 def warnings(subject: Subject) -> Iterator[Finding]:
+    """Cards with the same trouble share one warning."""
+    alike = defaultdict(list)
+    for warning in _card_warnings(subject):
+        alike[warning.title].append(warning)
+    for first, *others in alike.values():
+        more = f" The like holds for {len(others)} more of the cards." if others else ""
+        yield replace(first, summary=first.summary + more)
+    for host in subject.evidence.all(Host):
+        yield from _host_limits(subject, host)
+
+
+def _card_warnings(subject: Subject) -> Iterator[Finding]:
     for gpu in subject.gpus:
         if not _matters(subject, gpu) and (failure := _failure(subject, gpu)):
             yield failure
@@ -40,13 +53,11 @@ def warnings(subject: Subject) -> Iterator[Finding]:
         if state.throttled_by:
             heat = f", at {state.celsius} °C" if state.celsius else ""
             summary = (
-                f"{subject.label(gpu)} is slowed by its {' and '.join(state.throttled_by)}{heat}."
+                f"{subject.label(gpu)} is slowed down by {' and '.join(state.throttled_by)}{heat}."
             )
             fix = "Check its cooling and its power cables."
             slowed = finding("hardware-fault", Confidence.POSSIBLE, summary, [], [fix])
             yield replace(slowed, title="the card is slowing itself down")
-    for host in subject.evidence.all(Host):
-        yield from _host_limits(subject, host)
 
 
 def _matters(subject: Subject, gpu: Gpu) -> bool:

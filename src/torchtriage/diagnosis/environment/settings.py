@@ -15,7 +15,7 @@ _MAX_HOLDERS = 4
 
 
 def describe(evidence: Evidence) -> tuple[Setting, ...]:
-    lines = (*_install(evidence), *_cards(evidence), *_libraries(evidence), *_host(evidence))
+    lines = (*_install(evidence), *_libraries(evidence), *_host(evidence), *_cards(evidence))
     return tuple(Setting(name, value) for name, value in lines if value)
 
 

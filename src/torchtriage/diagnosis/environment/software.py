@@ -59,7 +59,8 @@ def warnings(subject: Subject) -> Iterator[Finding]:
         yield from _shadowing(subject)
     for package in subject.evidence.all(Package):
         name = f"{package.name} {package.version}"
-        if package.torch_needs and version(package.torch_needs) != version(package.version):
+        pinned = version(package.torch_needs)
+        if version(package.version)[: len(pinned)] != pinned:
             summary = f"{name} is installed, and this PyTorch was built with {package.torch_needs}."
             fix = f"If CUDA misbehaves: {subject.pip} install {package.name}=={package.torch_needs}"
             yield finding("library-conflict", Confidence.POSSIBLE, summary, [], [fix])

@@ -12,6 +12,7 @@ from torchtriage.diagnosis.findings import Diagnosis, Finding, Verdict
 from torchtriage.evidence import Assumption, Evidence
 from torchtriage.evidence.install import ProbeFailure, Stage
 
+_MAX_QUOTES = 5
 _ON_A_NODE = "srun --gres=gpu:1 torchtriage env"
 _ON_THE_MACHINE = "Run `torchtriage env` on that machine: it reads the build itself."
 
@@ -57,7 +58,7 @@ def _one_for_each_cause(findings: Iterable[Finding]) -> tuple[Finding, ...]:
         first = merged.setdefault(found.cause, found)
         merged[found.cause] = replace(
             first,
-            evidence=tuple(dict.fromkeys(first.evidence + found.evidence)),
+            evidence=tuple(dict.fromkeys(first.evidence + found.evidence))[:_MAX_QUOTES],
             fixes=tuple(dict.fromkeys(first.fixes + found.fixes)),
         )
     return tuple(merged.values())
