@@ -118,11 +118,11 @@ def quote_at(failure: Failure) -> Quote:
 def _exhibits(failure: Failure) -> tuple[Exhibit, ...]:
     error = quote_at(failure)
     code = [stack.quote(frame) for frame in stack.users_frames(failure.message.frames)[-1:]]
-    quotes = [*code, error, replace(error, text=_describe(failure.operation))]
+    quotes = [*code, error, replace(error, text=describe(failure.operation))]
     return tuple(Exhibit(quote) for quote in quotes if quote.text)
 
 
-def _describe(operation: Operation) -> str:
+def describe(operation: Operation) -> str:
     operands = "; ".join(
         f"{operand.name} {operand.dtype}{list(operand.shape)} on {operand.device}"
         for operand in operation.operands

@@ -7,8 +7,7 @@ import sys
 from types import ModuleType
 
 from torchtriage import virtual
-from torchtriage.catalog.cards import all_cards
-from torchtriage.guest import protection, stopping
+from torchtriage.guest import protection, stopping, variations
 from torchtriage.guest.card_listener import CardListener
 from torchtriage.guest.endings import watch_for_the_end
 from torchtriage.guest.imports import after_import
@@ -44,14 +43,15 @@ def start() -> None:
             stopping.stop()
 
     after_import("torch", on_torch)
+    variations.start(settings)
 
 
 def _switch_on_the_card(settings: Settings, records: Records, witness: Witness) -> None:
     from torchtriage.guest import shortening
 
-    by_name = {(card.name, card.total_mib): card for card in all_cards()}
-    cards = [by_name[name, total_mib] for name, total_mib in settings.cards]
-    machine = virtual.switch_on(cards, settings.values, CardListener(records, witness))
+    listener, shared = CardListener(records, witness), os.path.join(settings.records, "cards")
+    machine = virtual.switch_on(variations.cards_of(settings), settings.values, listener, shared)
     witness.usage = machine.usage
     os.register_at_fork(after_in_child=witness.forget_the_parent)
     shortening.install(settings, records)
+    variations.install(settings, records, machine)
