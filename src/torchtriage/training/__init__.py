@@ -1,0 +1,1 @@
+"""For the user's own training loop: micro-batching, and balancing between unequal ranks."""
