@@ -109,7 +109,8 @@ def _parts(thing: Any, kind: type) -> list[object]:
     if issubclass(kind, torch.Tensor):
         return [vars(thing), thing.grad_fn, thing.grad if thing.is_leaf else None]
     if issubclass(kind, torch.autograd.graph.Node):
-        return [*(node for node, _ in thing.next_functions), *_saved_tensors(thing)]
+        earlier = (node for node, _ in thing.next_functions)
+        return [*earlier, *_saved_tensors(thing), getattr(thing, "variable", None)]
     if kind is FunctionType:
         return [thing.__closure__, thing.__defaults__]
     parts = gc.get_referents(thing)

@@ -121,8 +121,7 @@ class _Page:
         fixes = findings[0].fixes if findings else ()
         for number, fix in enumerate(fixes, start=1):
             yield self._item(f"{number}.", fix, hanging="     ")
-        if findings and findings[0].snippet:
-            yield from (f"       {printable(line)}" for line in findings[0].snippet.splitlines())
+        yield from _snippet(findings[0]) if findings else ()
         if reproduction := self._diagnosis.reproduction:
             yield self._item(f"{reproduction.path}:", reproduction.outcome)
         for step in self._diagnosis.next_steps:
@@ -133,6 +132,7 @@ class _Page:
             where = "".join(f" ({self._place(shown.quote)})" for shown in warning.evidence[:1])
             advice = " ".join([warning.summary, *warning.fixes[:1]])
             yield self._item(f"Warning, {warning.cause}{where}:", advice)
+            yield from () if self._diagnosis.findings else _snippet(warning)
         yield from self._some("Assumed:", self._diagnosis.assumptions)
 
     def rehearsal(self) -> Iterator[str]:
@@ -208,6 +208,10 @@ class _Page:
 
     def _bold(self, text: str) -> str:
         return f"\x1b[1m{text}\x1b[0m" if self._colour else text
+
+
+def _snippet(finding: Finding) -> list[str]:
+    return [f"       {printable(line)}" for line in finding.snippet.splitlines()]
 
 
 def _file_name(source: str) -> str:
