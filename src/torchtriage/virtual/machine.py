@@ -51,12 +51,12 @@ class Machine:
         # Whole numbers that the script lately read from stand-ins, and may use as sizes.
         self.guessed_numbers: deque[int] = deque(maxlen=4)
         self.seeds = itertools.count(1)
-        self.allocator_settings = settings.Settings()
+        self._settings = settings.Settings()
         # Among equal free blocks, PyTorch now takes the oldest segment's. It used to take the
         # lowest address, and the driver on Linux hands them out downwards.
-        rising = torch.__version__ >= "2.12"
+        rising = torch.__version__ >= "2.13"
         self.all_memory = [
-            Memory(card, position, self.allocator_settings, rising, shared)
+            Memory(card, position, self._settings, rising, shared)
             for position, card in enumerate(cards)
         ]
         self.keeps_history = False
@@ -152,9 +152,9 @@ class Machine:
         self._frozen = self.positions
         self._initialized_in = os.getpid()
 
-    def configure_allocator(self, text: str | None = None) -> None:
+    def configure_allocator(self, text: str | None = None) -> settings.Settings:
         """Reads the environment the first time, as PyTorch does, and then applies `text`."""
-        wanted = self.allocator_settings
+        wanted = self._settings
         if not self._configured:
             wanted.update(settings.from_environment(os.environ))
             self._configured = True
@@ -166,6 +166,7 @@ class Machine:
                 )
         if text is not None:
             wanted.update(text)
+        return wanted
 
     def current_stream(self, device: int) -> int:
         return self._thread.streams.get(device, 0)
@@ -237,11 +238,11 @@ class Machine:
     def _out_of_memory(self, nbytes: int, device: int) -> NoReturn:
         memory = self.memory_of(device)
         shortage = memory.note_failure(nbytes)
-        limit = shortage.allowed_bytes or shortage.capacity_bytes
+        limit = memory.capacity if shortage.allowed_bytes is None else shortage.allowed_bytes
         for observer in self.out_of_memory_observers:
             observer(device, shortage.wanted_bytes, limit, shortage.free_bytes)
         missing = shortage.wanted_bytes - min(shortage.free_bytes, limit - shortage.reserved_bytes)
-        guessed = storage.any_sized_by_guess(missing)
+        guessed = storage.any_sized_by_guess(max(missing, 1))
         refusal = refusals.out_of_memory(shortage, device, memory.driver.others, guessed)
         self.refuse(refusal, torch.OutOfMemoryError)
 

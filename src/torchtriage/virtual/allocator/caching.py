@@ -21,7 +21,17 @@ _QUEUED_LAUNCHES = 1024
 class Allocation:
     """One block in use. As a context manager, it is released on leaving."""
 
-    __slots__ = ("address", "label", "note", "owner", "requested", "shared", "size", "span")
+    __slots__ = (
+        "address",
+        "guessed",
+        "label",
+        "note",
+        "owner",
+        "requested",
+        "shared",
+        "size",
+        "span",
+    )
 
     def __init__(self, owner: Allocator, span: Span, requested: int, label: str) -> None:
         self.owner = owner
@@ -31,6 +41,7 @@ class Allocation:
         self.requested = requested
         self.label = label  # empty for a tensor's storage
         self.note: Any = None  # the watcher's own
+        self.guessed = False  # its size was guessed; known once it has been released
         self.shared = False  # with another stream
 
     @property

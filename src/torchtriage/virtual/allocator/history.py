@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
     from torchtriage.virtual.memory import Memory
 
-MOST_ENTRIES = 1_000_000
+_MOST_ENTRIES = 250_000  # torch's viewer hangs on much longer traces
 _OUR_FOLDER = str(Path(__file__).parents[2]) + os.sep
 
 Frames = list[dict[str, Any]]
@@ -39,11 +39,11 @@ class _Entry(NamedTuple):
 class History:
     """Of one card."""
 
-    def __init__(self, memory: Memory, most_entries: int) -> None:
+    def __init__(self, memory: Memory, most_entries: int = _MOST_ENTRIES) -> None:
         self._memory = memory
-        self.entries: deque[_Entry] = deque(maxlen=min(most_entries, MOST_ENTRIES))
+        self.entries: deque[_Entry] = deque(maxlen=min(most_entries, _MOST_ENTRIES))
         self.frames_of: dict[Allocation, Frames] = {}
-        self._stacks: dict[tuple[tuple[CodeType, int], ...], Frames] = {}
+        self._stacks: dict[tuple[tuple[str, str, int], ...], Frames] = {}
 
     def allocated(self, block: Allocation) -> None:
         frames = self.frames_of[block] = self._frames()
@@ -68,13 +68,12 @@ class History:
         frame: FrameType | None = sys._getframe()
         while frame:
             if not frame.f_code.co_filename.startswith(_OUR_FOLDER):
-                places.append((frame.f_code, frame.f_lineno))
+                places.append((frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno))
             frame = frame.f_back
         stack = tuple(places)
         if stack not in self._stacks:
             self._stacks[stack] = [
-                {"filename": code.co_filename, "name": code.co_name, "line": line}
-                for code, line in stack
+                {"filename": file, "name": name, "line": line} for file, name, line in stack
             ]
         return self._stacks[stack]
 
@@ -83,7 +82,7 @@ def record(machine: Machine) -> None:
     """Keeps each card's history from now on, whatever the script asks for."""
     machine.keeps_history = True
     for memory in machine.all_memory:
-        memory.segments.history = History(memory, MOST_ENTRIES)
+        memory.segments.history = History(memory)
 
 
 def dump(machine: Machine, path: str | os.PathLike[str]) -> None:

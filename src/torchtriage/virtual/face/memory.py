@@ -55,7 +55,7 @@ def install(machine: Machine) -> None:
         machine,
         _cuda_getMemoryFraction=cards.fraction,
         _cuda_setMemoryFraction=lambda fraction, index: cards[index].set_fraction(fraction),
-        _cuda_getAllocatorBackend=lambda: machine.allocator_settings.backend,
+        _cuda_getAllocatorBackend=lambda: machine.configure_allocator().backend,
         _cuda_memorySnapshot=cards.snapshot,
         _cuda_record_memory_history=cards.record_history,
         _cuda_record_memory_history_legacy=cards.record_history,
@@ -71,7 +71,7 @@ def install(machine: Machine) -> None:
         **stored(
             "_cuda_cudaCachingAllocator_is_enabled", "_cuda_cudaCachingAllocator_enable", True
         ),
-        _accelerator_getAllocatorSettings=cards.settings,
+        _accelerator_getAllocatorSettings=lambda: machine.configure_allocator().text,
         _accelerator_isAllocatorInitialized=torch.cuda.is_initialized,
         _accelerator_getMemoryInfo=cards.free_and_total,
         _accelerator_emptyHostCache=nothing,
@@ -110,10 +110,6 @@ class _Cards:
 
     def use_pool(self, index: int, pool: PoolId) -> None:
         self[index].pool_id = pool
-
-    def settings(self) -> str:
-        self._machine.configure_allocator()
-        return self._machine.allocator_settings.text
 
     def fraction(self, index: int) -> float:
         allowed = self[index].segments.allowed

@@ -1,0 +1,143 @@
+"""Times repeated training steps in a rehearsal, side by side with MemTracker on fake tensors.
+
+It also checks how time grows with layers and steps, and a 7B model's use of host memory.
+Needs torchvision and transformers. Times are CPU seconds.
+"""
+
+import itertools
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+SPEED_TARGET, GROWTH_TARGET, HOST_TARGET_GB = 30, 10, 2
+MARK = "measured: "
+
+
+def moved(model, device):
+    return model if device == "cpu" else model.to(device)  # a fake model cannot be moved
+
+
+def resnet50(device):
+    import torch
+    import torchvision
+
+    model = moved(torchvision.models.resnet50(), device)
+    images = torch.randn(64, 3, 224, 224, device=device)
+    labels = torch.randint(1000, (64,), device=device)
+    return model, lambda: torch.nn.functional.cross_entropy(model(images), labels)
+
+
+def gpt2(device):
+    import torch
+    import transformers
+
+    model = moved(transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)), device)
+    tokens = torch.randint(50257, (8, 1024), device=device)
+    return model, lambda: model(tokens, labels=tokens).loss
+
+
+def stack(device, layers, width=256, heads=4, hidden=1024):
+    import torch
+
+    model = torch.nn.Sequential(
+        *[torch.nn.TransformerEncoderLayer(width, heads, hidden) for _ in range(layers)]
+    ).to(device)
+    tokens = torch.randn(128, 4, width, device=device)
+    return model, lambda: model(tokens).square().mean()
+
+
+def step_seconds(model, loss, count, before_step=lambda: None):
+    import torch
+
+    optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+    times = [time.process_time()]
+    for _ in range(count):
+        before_step()
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        times.append(time.process_time())
+    return [after - before for before, after in itertools.pairwise(times)]
+
+
+def virtual_step(name):
+    return statistics.median(step_seconds(*globals()[name]("cuda"), 33)[3:])
+
+
+def tracked_step(name):
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    with FakeTensorMode():
+        model, loss = globals()[name]("cpu")
+        tracker = MemTracker()
+        tracker.track_external(model)
+        with tracker:
+            return statistics.median(step_seconds(model, loss, 4, tracker.reset_mod_stats)[1:])
+
+
+def growth():
+    """Whole jobs: building the model, the first step and the later ones."""
+
+    def seconds(layers, steps):
+        start = time.process_time()
+        step_seconds(*stack("cuda", layers), steps)
+        return time.process_time() - start
+
+    seconds(1, 2)  # imports would flatter the ratios
+    return seconds(120, 5) / seconds(12, 5), seconds(4, 200) / seconds(4, 20)
+
+
+def large_model():
+    model, loss = stack("cuda", 35, width=4096, heads=32, hidden=16384)
+    step_seconds(model, loss, 2)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return parameters, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def measure(function, *arguments, gpu=None):
+    """Calls a function of this file in a new process, which is rehearsed if given a card."""
+    command = [sys.executable, __file__, function.__name__, *arguments]
+    if gpu:
+        rehearse = ["rehearse", "--gpu", gpu, "--all-batches", "--"]
+        command = [sys.executable, "-m", "torchtriage", *rehearse, *command]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    for line in (done.stdout + done.stderr).splitlines():
+        if line.startswith(MARK):
+            return json.loads(line.removeprefix(MARK))
+    sys.exit(done.stdout + done.stderr)
+
+
+def main():
+    met = []
+
+    def report(text, good):
+        met.append(good)
+        print(f"{text}{'' if good else '  MISSED'}", flush=True)
+
+    for name in ("resnet50", "gpt2"):
+        ours, theirs = measure(virtual_step, name, gpu="a100-80gb"), measure(tracked_step, name)
+        report(
+            f"{name}: a step takes {ours * 1000:.1f} ms, and {theirs * 1000:.0f} ms in MemTracker: "
+            f"{theirs / ours:.0f} times faster (target {SPEED_TARGET})",
+            theirs / ours >= SPEED_TARGET,
+        )
+    for what, ratio in zip(("layers", "steps"), measure(growth, gpu="a100-80gb"), strict=True):
+        text = f"ten times the {what}: {ratio:.1f} times the time (target {GROWTH_TARGET})"
+        report(text, ratio <= GROWTH_TARGET)
+    parameters, host_gb = measure(large_model, gpu="b200")
+    report(
+        f"{parameters / 1e9:.2f} billion parameters: {host_gb:.2f} GB of host memory "
+        f"(target {HOST_TARGET_GB})",
+        host_gb <= HOST_TARGET_GB,
+    )
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        sys.exit(main())
+    print(MARK + json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
