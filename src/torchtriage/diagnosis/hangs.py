@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torchtriage.diagnosis import cascade, stack
 from torchtriage.diagnosis.causes import CAUSES, SIGNATURES
-from torchtriage.diagnosis.findings import Confidence, Diagnosis, Exhibit, Finding, Verdict
+from torchtriage.diagnosis.findings import Confidence, Diagnosis, Exhibit, Finding
 from torchtriage.diagnosis.hang_picture import (
     Disagreement,
     Hang,
@@ -17,8 +17,8 @@ from torchtriage.diagnosis.hang_picture import (
 )
 from torchtriage.diagnosis.recognition import recognise
 from torchtriage.diagnosis.signature import Role
-from torchtriage.diagnosis.traced import CRASHES
-from torchtriage.evidence import Evidence, Frame, Message, Quote
+from torchtriage.diagnosis.traced import CRASHES, led_by, quoted
+from torchtriage.evidence import Evidence, Frame, Message
 from torchtriage.evidence.operations import LastCollectives, Stall
 
 _FRAMES_IN_A_REPORT = 3
@@ -35,9 +35,9 @@ def with_hangs(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         return diagnosis
     explained = _has_its_own_cause(diagnosis, evidence)
     if hang and not (explained or hang.anchor.ended):
-        return _led_by(_finding(hang, differing), diagnosis)
+        return led_by(_finding(hang, differing), diagnosis)
     if differing and not explained:
-        return _led_by(_disagreeing(differing, evidence), diagnosis)
+        return led_by(_disagreeing(differing, evidence), diagnosis)
     if not hang:
         return diagnosis
     finding = _finding(hang, None)
@@ -77,18 +77,6 @@ def _has_its_own_cause(diagnosis: Diagnosis, evidence: Evidence) -> bool:
     return root is not None and (root.role < Role.STOPPED or root.message.signal in CRASHES)
 
 
-def _led_by(finding: Finding, diagnosis: Diagnosis) -> Diagnosis:
-    """How the job was ended in the end is no longer the question."""
-    return replace(
-        diagnosis,
-        verdict=Verdict.FAULT,
-        headline=finding.summary,
-        findings=(finding,),
-        ruled_out=tuple(out for out in diagnosis.ruled_out if out.cause != finding.cause),
-        next_steps=(),
-    )
-
-
 def _disagreeing(differing: Disagreement, evidence: Evidence) -> Finding:
     cause = CAUSES["rank-desync"]
     exhibits, location = [], None
@@ -119,7 +107,7 @@ def _finding(hang: Hang, differing: Disagreement | None) -> Finding:
         first = f"Find what holds {ranks_named([suspect.rank])} up at that line; the others wait."
         fixes = (first, *fixes)
     exhibits = [
-        Exhibit(_shown(frame), label if frame is shown[-1] else "")
+        Exhibit(quoted(frame), label if frame is shown[-1] else "")
         for label, frames in _stacks(hang)
         for shown in [(stack.users_frames(frames) or frames)[-_FRAMES_IN_A_REPORT:]]
         for frame in shown
@@ -128,10 +116,6 @@ def _finding(hang: Hang, differing: Disagreement | None) -> Finding:
     return Finding(
         cause, CAUSES[cause].title, confidence, summary, location, tuple(exhibits), fixes
     )
-
-
-def _shown(frame: Frame) -> Quote:
-    return replace(stack.quote(frame), text=frame.code or f"in {frame.function}")
 
 
 def _account(hang: Hang, differing: Disagreement | None) -> tuple[str, Confidence, str]:

@@ -1,5 +1,7 @@
 """Adds the failed operation and its repro.py to a diagnosis, or says how to get them."""
 
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchtriage.diagnosis import cascade, stack
@@ -16,7 +18,7 @@ from torchtriage.diagnosis.findings import (
 from torchtriage.diagnosis.recognition import is_plain_python, recognise
 from torchtriage.diagnosis.rehearsed_failures import describe
 from torchtriage.diagnosis.signature import Role, Symptom
-from torchtriage.evidence import Evidence, Message
+from torchtriage.evidence import Evidence, Frame, Message, Quote
 from torchtriage.evidence.operations import FailedOperation, Repetition, Trace
 from torchtriage.evidence.recording import Job
 
@@ -27,6 +29,7 @@ _NOT_OF_AN_OPERATION = {
     *("cpu-only-build", "driver-broken", "driver-too-old", "gpu-busy", "bad-device-index"),
     *("fork-after-cuda", "memory-leak", "memory-held-elsewhere"),
 }
+_SYNCHRONISING = re.compile("CUDA_LAUNCH_BLOCKING|run --trace")
 _ONLY_LAYERS = "With this PyTorch, --trace sees only the layers of torch.nn. From 2.2, it sees all."
 _NO_OPERATION = "No operation of PyTorch's was running when the job failed."
 
@@ -37,11 +40,9 @@ def with_operation(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     repetition = next(iter(evidence.all(Repetition)), None)
     trace = next(iter(evidence.all(Trace)), None)
     if failed and root and _is_behind(failed, root, traced=bool(trace)):
-        diagnosis = _with_repetition(_pinned(diagnosis, failed, repetition), repetition)
-        if trace:
+        diagnosis = _with_repetition(_pinned(diagnosis, failed, repetition, root), repetition)
+        if trace or (repetition and repetition.reproduced and not root.signature.late):
             return _without_advice_to_synchronise(diagnosis)
-        if repetition and repetition.reproduced and not root.signature.late:
-            return diagnosis
     elif failed and not failed.error:
         return _noting(diagnosis, f"When it ended, the job was in {_in_words(failed)}.")
     if not (root and _may_be_of_an_operation(root, diagnosis)):
@@ -72,48 +73,83 @@ def _may_be_of_an_operation(root: Symptom, diagnosis: Diagnosis) -> bool:
 
 
 def _pinned(
-    diagnosis: Diagnosis, failed: FailedOperation, repetition: Repetition | None
+    diagnosis: Diagnosis, failed: FailedOperation, repetition: Repetition | None, root: Symptom
 ) -> Diagnosis:
-    findings = list(diagnosis.findings)
-    if failed.crashed and (crash := _crash(failed, repetition, findings)):
-        findings = [crash]
-        diagnosis = replace(diagnosis, verdict=Verdict.FAULT, headline=crash.summary, next_steps=())
-    if not findings:
+    if shown := _shown_by(failed, repetition, diagnosis.findings, root):
+        diagnosis = led_by(shown, diagnosis)
+    if not diagnosis.findings:
         return _noting(diagnosis, f"It failed in {_in_words(failed)}.")
-    exhibits = [Exhibit(replace(failed.quote, text=describe(failed.operation)))]
-    for frame in stack.users_frames(failed.frames)[-1:]:
-        note = "the forward line whose gradient failed" if failed.backward else ""
-        line = stack.quote(frame)
-        exhibits = [Exhibit(line, note), Exhibit(replace(line, text=exhibits[0].quote.text))]
     location = stack.users_line(failed.frames)
-    findings = [
+    best, *others = (
         replace(finding, operation=failed.operation, location=location or finding.location)
-        for finding in findings
-    ]
-    findings[0] = replace(findings[0], evidence=(*findings[0].evidence, *exhibits))
-    return replace(diagnosis, findings=tuple(findings))
+        for finding in diagnosis.findings
+    )
+    best = replace(best, evidence=(*best.evidence, *_exhibits(failed, root)))
+    if failed.backward:
+        best = replace(best, fixes=tuple(fix for fix in best.fixes if "forward line" not in fix))
+    return replace(diagnosis, findings=(best, *others))
 
 
-def _crash(
-    failed: FailedOperation, repetition: Repetition | None, findings: list[Finding]
+def _exhibits(failed: FailedOperation, root: Symptom) -> Iterator[Exhibit]:
+    place = failed.quote
+    for frame in stack.users_frames(failed.frames)[-1:]:
+        place = stack.quote(frame)
+        if failed.backward:
+            surfaced = stack.users_frames(root.message.frames)[-1:]
+            yield from (Exhibit(quoted(other)) for other in surfaced if other != frame)
+        yield Exhibit(place, "the forward line whose gradient failed" * failed.backward)
+    yield Exhibit(replace(place, text=describe(failed.operation)))
+
+
+def _shown_by(
+    failed: FailedOperation,
+    repetition: Repetition | None,
+    findings: Sequence[Finding],
+    root: Symptom,
 ) -> Finding | None:
-    """What the operation and its repetition say about a death that had no message."""
-    crashed = f"The process crashed inside {failed.operation.operator}"
-    if repetition and repetition.reproduced and repetition.bad_index:
+    """Where the error says little, what the operation and its repetition say instead."""
+    needs, operator = repetition.needs if repetition else "", failed.operation.operator
+    crashed = f"The process crashed inside {operator}"
+    if needs == "card order":
+        cause = CAUSES["mixed-gpus"]
+        if known := next((finding for finding in findings if finding.cause == cause.id), None):
+            return replace(known, confidence=Confidence.CERTAIN)
+        summary = f"{operator} fails on one card only after it has run on a card of another kind."
+        fixes = cause.general_fixes[1:]  # the first is for the releases that are known to do so
+    elif not failed.crashed:
+        return None
+    elif needs == "bad index":
         cause = CAUSES["index-out-of-range"]
-        summary = f"{crashed}, which does not check its indices, and crashes only on a bad one."
-        fix = "Compare the indices' min() and max() with the size of the indexed dimension."
+        summary = f"{crashed}, which does not check its indices, and crashes on a bad one."
+        fixes = ("Compare the indices' min() and max() with the size of the indexed dimension.",)
     elif repetition and repetition.reproduced:
         cause = CAUSES["known-bug"]
         summary = f"{crashed}, and so does a script of that call alone."
-        fix = "Check the call's arguments, try a newer PyTorch, and report it with repro.py."
+        fixes = ("Check the call's arguments, try a newer PyTorch, and report it with repro.py.",)
     elif failed.foreign:
         cause = CAUSES["custom-kernel"]
-        summary, fix = f"{crashed}, which is not PyTorch's own code.", cause.general_fixes[0]
+        summary, fixes = f"{crashed}, which is not PyTorch's own code.", cause.general_fixes
     else:
         return None
-    shown = tuple(exhibit for finding in findings[:1] for exhibit in finding.evidence[:1])
-    return Finding(cause.id, cause.title, Confidence.LIKELY, summary, None, shown, (fix,))
+    exhibits = (Exhibit(root.quote),)
+    return Finding(cause.id, cause.title, Confidence.LIKELY, summary, None, exhibits, fixes)
+
+
+def led_by(finding: Finding, diagnosis: Diagnosis) -> Diagnosis:
+    """The finding takes the place of what the error's words had suggested."""
+    return replace(
+        diagnosis,
+        verdict=Verdict.FAULT,
+        headline=finding.summary,
+        findings=(finding,),
+        ruled_out=tuple(out for out in diagnosis.ruled_out if out.cause != finding.cause),
+        next_steps=(),
+    )
+
+
+def quoted(frame: Frame) -> Quote:
+    """A dump of faulthandler's has no code."""
+    return replace(stack.quote(frame), text=frame.code or f"in {frame.function}")
 
 
 def _with_repetition(diagnosis: Diagnosis, done: Repetition | None) -> Diagnosis:
@@ -129,7 +165,7 @@ def _without_advice_to_synchronise(diagnosis: Diagnosis) -> Diagnosis:
     return replace(
         diagnosis,
         notes=tuple(note for note in diagnosis.notes if note != LATE_ERROR_NOTE),
-        next_steps=tuple(s for s in diagnosis.next_steps if "CUDA_LAUNCH_BLOCKING" not in s),
+        next_steps=tuple(s for s in diagnosis.next_steps if not _SYNCHRONISING.search(s)),
     )
 
 

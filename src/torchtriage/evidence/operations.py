@@ -31,7 +31,7 @@ class Repetition(Observation):
     script: str
     reproduced: bool | None
     outcome: str
-    bad_index: bool  # the script plants one
+    needs: str  # "bad index" or "card order", if it failed only with that
 
 
 @dataclass(frozen=True)

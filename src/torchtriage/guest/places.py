@@ -38,7 +38,10 @@ def is_ours(frame: FrameType) -> bool:
 
 
 def is_the_users(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
+    return is_users_file(frame.f_code.co_filename)
+
+
+def is_users_file(file: str) -> bool:
     return not (file.startswith((_OURS, _STANDARD_LIBRARY, "<frozen")) or "-packages" in file)
 
 

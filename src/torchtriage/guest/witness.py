@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from torchtriage.guest import places
@@ -25,14 +24,8 @@ class Witness:
         # Each is given a fatal exception, after those that led to it.
         self.examiners: list[Callable[[list[BaseException]], None]] = []
 
-    def forget_the_parent(self) -> None:
-        """A forked child inherits its parent's counts, but never uses those tensors' card."""
-        inherited = self.usage
-        if any(card.operations for card in inherited()):
-            self.usage = tuple
-
     def record_usage(self) -> None:
-        if cards := [asdict(card) for card in self.usage() if card.operations]:
+        if cards := self.usage():
             self._records.write("usage", cards=cards)
 
     def record_exception(self, error: BaseException) -> None:

@@ -15,6 +15,8 @@ _WINDOWS_CRASHES = 0xC0000000
 # Another rank's failure, which surfaces in any layer that communicates.
 _BETWEEN_RANKS = re.compile(r"gloo|nccl|Dist\w+Error", re.IGNORECASE)
 _PYTORCHS_OWN = re.compile(r"torch\.(?!ops\.(?!aten\.))")
+# The node of an autograd.Function. Those of PyTorch's operators end in a digit.
+_FUNCTION = re.compile(r"Backward$")
 
 
 def read(recording: Recording) -> Iterator[Observation]:
@@ -28,7 +30,7 @@ def read(recording: Recording) -> Iterator[Observation]:
             failure["error"],
             failure["backward"],
             failure.get("crashed", False),
-            any(map(is_foreign, failure["calls"])),
+            any(map(is_foreign, failure["calls"])) or bool(_FUNCTION.search(operation.operator)),
             quote(failure, operation.operator),
         )
     for record in recording.of("reproduction")[:1]:
@@ -37,7 +39,7 @@ def read(recording: Recording) -> Iterator[Observation]:
             record["script"],
             record["reproduced"],
             record["outcome"],
-            record["bad_index"],
+            record["needs"],
         )
 
 

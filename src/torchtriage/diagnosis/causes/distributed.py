@@ -114,8 +114,7 @@ class RankDesync(Cause):
     id = "rank-desync"
     title = "the ranks fell out of step"
     check = (
-        "TORCH_DISTRIBUTED_DEBUG=DETAIL reports the first collective that differs; py-spy dump"
-        " --pid PID shows where a silent rank is."
+        "torchtriage run --hang-after 120 {run}, which shows where each rank waits, and for whom."
     )
     general_summary = "The ranks may not have run the same collectives."
     general_fixes = (
@@ -299,10 +298,7 @@ class BadDeviceIndex(Cause):
 
     id = "bad-device-index"
     title = "the job asks for a card that it cannot have"
-    check = (
-        'python -c "import torch; print(torch.cuda.device_count())", and echo'
-        " $CUDA_VISIBLE_DEVICES, inside the job."
-    )
+    check = "torchtriage env, inside the job: it lists the cards that CUDA shows there."
     general_summary = (
         "CUDA_VISIBLE_DEVICES, or the job's card numbers, may not match the cards that are there."
     )
@@ -374,7 +370,7 @@ class Hang(Cause):
 
     id = "hang"
     title = "the job stood still"
-    check = "torchtriage run --hang-after 60 {run}"
+    check = "torchtriage run --hang-after 120 {run}, which shows the line that it stands at."
     general_summary = "The job may be waiting for something that never comes."
     general_fixes = (
         (

@@ -217,7 +217,7 @@ class CustomKernel(Cause):
 
     id = "custom-kernel"
     title = "a CUDA extension's kernel failed"
-    check = "CUDA_LAUNCH_BLOCKING=1 {run}, which stops at the kernel that fails."
+    check = "torchtriage run --trace {run}, which stops at the kernel that fails."
     general_summary = (
         "If the job uses a CUDA extension or Triton, one of its kernels may have gone out of"
         " bounds."

@@ -60,7 +60,7 @@ class ShapeMismatch(Cause):
 
     id = "shape-mismatch"
     title = "tensor sizes do not fit"
-    check = "Run one step on the CPU, where PyTorch prints the sizes that do not fit."
+    check = "torchtriage rehearse {run}, which needs no GPU and shows the sizes that do not fit."
     general_summary = "A tensor's sizes may not fit the layer that it reaches."
     general_fixes = (
         (
@@ -253,8 +253,8 @@ class SizeLimit(Cause):
     id = "size-limit"
     title = "a tensor is too large for a kernel, or empty"
     check = (
-        "Print the .shape of the inputs at this line: look for 0, a batch over 65,535, or over"
-        " 2**31 elements."
+        "torchtriage run --trace {run}, which gives the exact shapes: look for 0, a batch over "
+        "65,535, or over 2**31 elements."
     )
     general_summary = "A tensor may have more elements than this kernel can index, or none."
     general_fixes = (

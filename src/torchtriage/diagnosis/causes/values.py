@@ -60,7 +60,8 @@ class IndexOutOfRange(Cause):
     id = "index-out-of-range"
     title = "a label, token id or index is out of range"
     check = (
-        "CUDA_LAUNCH_BLOCKING=1 {run}, or one epoch on the CPU: either stops at the guilty line."
+        "torchtriage run --trace {run}, which stops at the guilty line; without a GPU, "
+        "torchtriage rehearse --all-batches {run}."
     )
     general_summary = "An earlier kernel may have met a label, token id or index outside its table."
     general_fixes = (_LABEL_FIXES[0], *_EMBEDDING_FIXES)

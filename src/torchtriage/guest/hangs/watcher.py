@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import multiprocessing
 import os
+import re
 import sys
 import threading
 import time
@@ -26,6 +27,7 @@ _MAX_PLACES = 10_000
 _MAX_FRAMES = 60
 # Later stalls are kept only while they are recent, as a job may have one in every epoch.
 _STALLS_KEPT = 5
+_LAUNCHER = re.compile(r"torch.distributed.launch|accelerate.commands|spawn\.py:join")
 _SPAWN = os.path.join("torch", "multiprocessing", "spawn.py")
 
 
@@ -69,6 +71,10 @@ class Watcher:
             if not hasattr(sys, "last_value"):
                 self._collect_dump()
                 self._advance()
+            if self._dump is not None and not os.fstat(self._dump).st_size:
+                os.close(self._dump)
+                os.unlink(self._records.path_ending_in(STUCK_DUMP))
+        self._dump = None
         self.release()
 
     def _watch(self) -> None:
@@ -96,7 +102,7 @@ class Watcher:
             self._identity = identity
             self._records.write("watched", **identity)
         progress = (collectives.started(), steps.taken())
-        if self._has_moved(stack) or progress != self._progress:
+        if self._has_moved(stack) or _supervises(stack) or progress != self._progress:
             self._moved_at, self._moves = time.monotonic(), self._moves + 1
         if progress[0] != self._progress[0] or (not progress[0] and progress != self._progress):
             self._advance()
@@ -143,7 +149,7 @@ class Watcher:
 
     def _set_alarm(self) -> None:
         """Native code that keeps the interpreter's lock stops this thread, but not this timer."""
-        if self._dump is not None and not self._stopped:
+        if self._dump is not None:
             faulthandler.dump_traceback_later(self._limit + self._pause, file=self._dump)
 
     def _collect_dump(self) -> None:
@@ -167,6 +173,12 @@ class Watcher:
             self._records.write(kind, steps=steps.taken(), **fields)
         else:
             self._records.write_recent(kind, series="stall", steps=steps.taken(), **fields)
+
+
+def _supervises(stack: places.Stack) -> bool:
+    """A launcher that waits for its ranks, and not for other nodes, is doing its work."""
+    calls = " ".join(f"{f.f_code.co_filename}:{f.f_code.co_name}" for f, _ in stack)
+    return bool(_LAUNCHER.search(calls)) and "rendezvous" not in calls
 
 
 def _world_size() -> int:

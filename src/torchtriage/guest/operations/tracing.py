@@ -29,7 +29,7 @@ _MAX_REMEMBERED = 40_000
 _C: Any = torch._C
 
 
-class _Origins:
+class Origins:
     """The forward note of each recent node of the graph, by the number that autograd gave it."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class _Origins:
 class _Operators(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, notes: Notes, origins: _Origins) -> None:
+    def __init__(self, notes: Notes, origins: Origins) -> None:
         super().__init__()
         self._notes, self._origins = notes, origins
         self._next_node = torch.autograd._get_sequence_nr()
@@ -104,7 +104,7 @@ def _within(stack: places.Stack, file: str) -> int | None:
 class _Functions(TorchFunctionMode):
     """Many functions check their arguments before they reach an operator."""
 
-    def __init__(self, notes: Notes, origins: _Origins) -> None:
+    def __init__(self, notes: Notes, origins: Origins) -> None:
         super().__init__()
         self._notes, self._origins = notes, origins
         self._running = graphs.Running(notes)
@@ -151,16 +151,22 @@ def _naming(function: Any) -> tuple[str | None, list[str]]:
     return f"torch.ops.{name}" if is_operator else name, parameter_names(function)
 
 
+def modes(notes: Notes, origins: Origins) -> contextlib.ExitStack:
+    """Traces this thread, and autograd's threads while they work for it, until it is closed."""
+    entered = contextlib.ExitStack()
+    entered.enter_context(_Operators(notes, origins))
+    entered.enter_context(_Functions(notes, origins))
+    return entered
+
+
 def install(notes: Notes) -> None:
-    """Modes belong to one thread. Autograd's threads inherit them; DataParallel's do not."""
-    origins = _Origins()
+    origins = Origins()
     thread: Any = threading.Thread
     real_bootstrap = thread._bootstrap_inner
 
     def bootstrap(self: threading.Thread) -> None:
-        with _Operators(notes, origins), _Functions(notes, origins):
+        with modes(notes, origins):  # DataParallel runs each replica in a new thread
             real_bootstrap(self)
 
-    _Operators(notes, origins).__enter__()
-    _Functions(notes, origins).__enter__()
+    modes(notes, origins)
     thread._bootstrap_inner = bootstrap

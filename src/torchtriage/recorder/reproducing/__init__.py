@@ -43,7 +43,7 @@ def reproduce(recording: Recording, records: RunRecords, node: str) -> None:
         drafts = drafts_for(failure)
     except Undescribed as part:
         outcome = f"No {SCRIPT} was written: the call has {part}, which a script cannot rebuild."
-        records.write("reproduction", script="", reproduced=None, outcome=outcome, bad_index=False)
+        records.write("reproduction", script="", reproduced=None, outcome=outcome, needs="")
         return
     path = recording.folder / SCRIPT
     with contextlib.suppress(OSError):
@@ -58,7 +58,7 @@ def reproduce(recording: Recording, records: RunRecords, node: str) -> None:
                 script=draft.script,
                 reproduced=reproduced,
                 outcome=outcome,
-                bad_index=draft.staging.index is not None,
+                needs=draft.staging.needs if reproduced else "",
             )
 
 
@@ -95,7 +95,7 @@ def _why_not_to_run(failure: Record, draft: Draft) -> str:
 
 
 def _try_each(drafts: list[Draft], error: str, path: Path) -> tuple[Draft, bool | None, str]:
-    """The first that fails as the job did; without one, the first of all."""
+    """The first that fails as the job did; without one, the first that keeps the cards' order."""
     deadline = time.monotonic() + _TIME_LIMIT_SECONDS
     outcomes = []
     for draft in drafts:
@@ -113,7 +113,8 @@ def _try_each(drafts: list[Draft], error: str, path: Path) -> tuple[Draft, bool 
             return draft, True, f"It reproduced the failure{f', {how}' if how else ''}."
         other = errors[-1][:200] if errors else f"exit status {status}"
         outcomes.append(f"it failed otherwise ({other})" if status else "it ran without an error")
-    return drafts[0], False, f"It did not reproduce the failure: {outcomes[0]}."
+    kept = next((draft for draft in drafts if draft.staging.earlier_cards), drafts[0])
+    return kept, False, f"It did not reproduce the failure: {outcomes[drafts.index(kept)]}."
 
 
 def _run(path: Path, state: Record, seconds: float) -> tuple[int, list[str]]:
@@ -141,6 +142,7 @@ def _circumstances(staging: Staging) -> Iterator[str]:
     if staging.modified:
         yield "by changing the call's tensors in place before backward"
     if staging.earlier_cards:
-        yield f"on {staging.card} after the same call on {' and '.join(staging.earlier_cards)}"
+        earlier = " and ".join(staging.earlier_cards)
+        yield f"on {staging.card}, but only after the same call on {earlier}"
     if staging.room is not None or staging.held:
         yield "with the card as full as it was"

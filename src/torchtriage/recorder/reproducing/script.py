@@ -1,6 +1,7 @@
 """Writes the text of repro.py."""
 
 import re
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,7 +67,7 @@ def _story(failure: Record, call: Record) -> Iterator[str]:
     yield ""
     phase = "in the backward pass " if failure["backward"] else ""
     yield f"With PyTorch {call['state']['torch']}, the job failed {phase}with:"
-    yield failure["error"] or "a crash of the process"
+    yield from textwrap.wrap(failure["error"] or "a crash of the process", 96, max_lines=6)
     if failure["module"]:
         yield f"Layer: {failure['module']}"
     for card in failure["cards"]:

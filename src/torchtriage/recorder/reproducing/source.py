@@ -15,11 +15,13 @@ class Undescribed(Exception):
 
 
 def can_index(name: str, tensor: Mapping[str, Any]) -> bool:
-    return tensor["dtype"] in _INDEX_TYPES and not _NOT_INDICES.search(name)
+    return ("entries" in tensor or tensor["dtype"] in _INDEX_TYPES) and not _NOT_INDICES.search(
+        name
+    )
 
 
 def is_real(tensor: Mapping[str, Any]) -> bool:
-    return bool(re.search("float|complex", tensor["dtype"]))
+    return "stride" in tensor and bool(re.search("float|complex", tensor["dtype"]))
 
 
 def dotted(name: str) -> str:
@@ -35,7 +37,7 @@ def _is_name(word: str) -> bool:
 
 
 def comment(text: str) -> str:
-    return "# " + "".join(c if c.isprintable() else " " for c in text).strip()
+    return f"# {''.join(c if c.isprintable() else ' ' for c in text)}".strip()
 
 
 def invocation(start: str, arguments: list[str]) -> list[str]:
@@ -90,14 +92,15 @@ class Writer:
         else:
             entries, sparse = int(tensor["entries"]), int(tensor["sparse"])
             text = (
-                f"torch.sparse_coo_tensor(torch.zeros({(sparse, entries)}, dtype=torch.int64),"
+                f"torch.sparse_coo_tensor(torch.full({(sparse, entries)}, {fill or 0}),"
                 f" torch.ones({(entries, *shape[sparse:])}), {shape},"
                 f" dtype={dotted(tensor['dtype'])}, device={device})"
             )
         if tensor["requires_grad"]:
-            text += ".requires_grad_()"
-            # Autograd refuses to change a leaf in place.
-            text += ".clone()" if self._in_place and not tensor["leaf"] else ""
+            if not self._in_place:
+                return f"{text}.requires_grad_()"
+            # Whether autograd allows the change depends on what kind of tensor it is.
+            return f"{text}.detach().requires_grad_(){'' if tensor['leaf'] else '.clone()'}"
         return text
 
     def _packed(self, packed: Mapping[str, Any]) -> str:

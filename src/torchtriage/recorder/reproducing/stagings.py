@@ -14,10 +14,13 @@ from torchtriage.recorder.recording import Record
 from torchtriage.recorder.reproducing.source import can_index, is_real
 
 _BAD_INDEX = re.compile(
-    r"out of (range|bounds)|class values|invalid index|idx <|device-side assert|illegal memory",
+    r"out of (range|bounds)|class values|invalid (max )?index|valid range|idx <"
+    r"|device-side assert|illegal memory",
     re.IGNORECASE,
 )
-_NAMED_INDEX = re.compile(r"(?:index|target):? (-?\d{1,18})\b", re.IGNORECASE)
+_NAMED_INDEX = re.compile(
+    r"(?:index|target|takes value):? (-?\d{1,18})\b(?! of input)", re.IGNORECASE
+)
 _BAD_VALUE = re.compile(
     r"device-side assert|between 0 and 1|\bnan\b|finite|\[0, 1\]|>= 0|p_in", re.IGNORECASE
 )
@@ -36,6 +39,11 @@ class Staging:
     room: int | None = None  # the bytes to leave free on it
     held: int | None = None  # where the room is unknown, the bytes for PyTorch to hold
     earlier_cards: tuple[str, ...] = ()  # the call runs on each of these first
+
+    @property
+    def needs(self) -> str:
+        """What the failure needed, if this reproduces it and those before it did not."""
+        return "bad index" if self.index is not None else "card order" * bool(self.earlier_cards)
 
 
 def stagings(failure: Record, call: Record) -> list[Staging]:
@@ -75,13 +83,13 @@ def _on_the_cards(failure: Record, call: Record) -> Iterator[Staging]:
         return
     card = _failing_card(error, call, cards)
     plain = Staging(card=card["device"])
-    if "cudnn" in error.lower():
-        unlike = tuple(other["device"] for other in cards if other["name"] != card["name"])
-        plain = replace(plain, earlier_cards=unlike)
     hidden = out_of_memory_wordings("cudnn-search").lower().splitlines()
     short = _SHORT_OF_MEMORY.search(error) or any(words in error.lower() for words in hidden)
     if not short:
         yield plain
+        if "cudnn" in error.lower():
+            unlike = tuple(other["device"] for other in cards if other["name"] != card["name"])
+            yield replace(plain, earlier_cards=unlike)
     if card["free"] is None:
         yield replace(plain, held=card["reserved"])
     else:
