@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 STEP_SECONDS = 0.010
-PAIRS, BLOCK_STEPS = 32, 50
+PAIRS, BLOCK_STEPS = 36, 50
 LONG_STEPS = 1_000_000
 MOST_COST, MOST_GROWTH_BYTES, MOST_EXPLAIN_SECONDS = 0.01, 4 * 2**20, 2.0
 TRIAGE = [sys.executable, "-m", "torchtriage"]
@@ -57,10 +57,6 @@ def time_steps():
             spent += time.thread_time() - before
         return spent / BLOCK_STEPS
 
-    # The first steps each get a record of their own. Time those of a job that is under way.
-    first = block()
-    for _ in range(10_000):
-        optimizer.step()
     recorder, costs = psutil.Process().parent(), []
     for pair in range(PAIRS):
         if pair == PAIRS - PAIRS // 4:
@@ -70,7 +66,7 @@ def time_steps():
         hooks.update(ours)
         costs.append(block() - without)
     share = (sum(recorder.cpu_times()[:2]) - cpu) / (time.perf_counter() - clock)
-    return {"cost": statistics.mean(costs), "first": first - without, "recorder": share}
+    return {"cost": statistics.mean(costs), "first": costs[0], "recorder": share}
 
 
 def run_long():
@@ -104,9 +100,7 @@ def main():
         explain_seconds = time.perf_counter() - started
     assert f"{LONG_STEPS:,} steps" in report, report
     cost = step["cost"] / STEP_SECONDS
-    print(
-        f"Of a 10 ms step: {cost:.2%} (each of the first 255: {step['first'] / STEP_SECONDS:.2%})"
-    )
+    print(f"Of a 10 ms step: {cost:.2%}; of the first steps: {step['first'] / STEP_SECONDS:.2%}")
     print(f"The recorder, in its own process: {step['recorder']:.2%} of a core")
     print(f"From step 100,000 to {LONG_STEPS:,}, memory grew by:")
     print(*(f"  the {name}: {size / 2**20:.2f} MiB" for name, size in growth.items()), sep="\n")

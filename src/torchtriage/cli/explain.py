@@ -31,10 +31,7 @@ def run(options: argparse.Namespace) -> int:
         if STANDARD_INPUT in paths and sys.stdin.isatty():
             end = "Ctrl-Z and Enter" if os.name == "nt" else "Ctrl-D"
             print(f"Paste the log, then press {end} on a new line.", file=sys.stderr)
-        if any(map(os.path.isdir, paths)):
-            diagnosis = _with_folders(paths)
-        else:
-            diagnosis = _of_logs(paths)
+        diagnosis = _with_folders(paths) if any(map(os.path.isdir, paths)) else _of_logs(paths)
     except (UnreadableInput, OSError) as error:
         raise output.UsageError(str(error)) from error
     output.show(diagnosis, options)

@@ -30,14 +30,17 @@ class RunRecords(Records):
         self.unwritten: deque[tuple[str, bytes]] = deque(maxlen=_MAX_UNWRITTEN)
 
     def write(self, kind: str, **fields: Any) -> None:
-        self._open()
         if kind == "exception":
             fields["message"] = without_private(fields["message"])
             fields["frames"] = [{**f, "code": without_private(f["code"])} for f in fields["frames"]]
+        self.write_all(kind, [fields])
+
+    def write_all(self, kind: str, records: list[dict[str, Any]]) -> None:
+        self._open()
         if self._file_bytes < _MAX_FILE_BYTES * (1 if kind in _LAST_WORDS else 0.75):
-            line = encode(kind, fields)
-            self._file_bytes += len(line)
-            self._append(f"{self._stem}.jsonl", line)
+            lines = b"".join(encode(kind, fields) for fields in records)
+            self._file_bytes += len(lines)
+            self._append(f"{self._stem}.jsonl", lines)
 
     def write_recent(self, kind: str, series: str = "", **fields: Any) -> None:
         """For what is said again and again. One series does not push out another."""

@@ -20,9 +20,9 @@ from torchtriage.guest.run_records import RunRecords
 
 # A record covers at most this share of the steps before it, so their number grows as a logarithm.
 _RECORDS_PER_FOLD = 128
-_RECENT_SECONDS = 1.0
-# Between records, reading the allocator takes at most this share of the time.
-_READING_SHARE = 0.003
+# Reading the allocator and writing may each take this share of the time, after the first steps.
+_SHARE, _FIRST_STEPS = 0.0015, 64
+_SECONDS_BETWEEN_WRITES, _LONGEST_SILENCE_SECONDS = 0.5, 5.0
 
 
 _counting: list[Steps] = []
@@ -48,7 +48,8 @@ class Steps:
         self._followers: set[int] = set()
         self._devices: list[int] = []
         self._window: dict[int, dict[str, int]] = {}
-        self._broken = False
+        self._closed: list[dict[str, Any]] = []
+        self._broken = self._failed = False
 
     def install(self, torch: Any) -> None:
         self._torch = torch
@@ -68,12 +69,14 @@ class Steps:
     def finish(self) -> None:
         with contextlib.suppress(Exception):
             if self.step > self._recorded_step:
-                self._record_window()
+                self._close_window()
+            self._write_windows()
 
     def note_failure(self) -> None:
         """The traceback still holds the failed step's tensors, so this is how full the card was."""
         self.finish()
-        if self._torch and self._find_devices():
+        if self._torch and not self._failed and self._find_devices():
+            self._failed = True
             cards = [{**self._figures(i), "free_bytes": self._free(i)} for i in self._devices]
             self._records.write("memory", cards=cards)
 
@@ -101,34 +104,50 @@ class Steps:
         seconds, self._stepped_at = now - self._stepped_at, now
         self.step += 1
         self._fastest = min(self._fastest, seconds)
-        closes = self.step - self._recorded_step >= self.step // _RECORDS_PER_FOLD
-        writes = closes or now >= self._write_again_at
-        if not (writes or now >= self._read_again_at):
+        is_early = self.step <= _FIRST_STEPS
+        writes = now >= self._write_again_at or (is_early and not self.step & (self.step - 1))
+        if not (writes or is_early or now >= self._read_again_at):
             return
         if writes:
             self._find_devices()
+        cards = self._read_allocator()
+        if self.step - self._recorded_step >= self.step // _RECORDS_PER_FOLD:
+            self._close_window()
+        if writes:
+            started = time.perf_counter()
+            if not self._closed:
+                self._records.write_recent("steps", **_note(self.step, 1, seconds, seconds, cards))
+            self._write_windows()
+            affordable = min((time.perf_counter() - started) / _SHARE, _LONGEST_SILENCE_SECONDS)
+            self._write_again_at = now + max(_SECONDS_BETWEEN_WRITES, affordable)
+
+    def _read_allocator(self) -> list[dict[str, int]]:
+        if not self._devices:
+            return []
         started = time.perf_counter()
         cards = [self._figures(device) for device in self._devices]
-        self._read_again_at = now + (time.perf_counter() - started) / _READING_SHARE
         for card in cards:
             seen = self._window.get(card["device"], card)
             merged = {name: max(figure, seen[name]) for name, figure in card.items()}
             merged["allocated_bytes"] = min(card["allocated_bytes"], seen["allocated_bytes"])
             self._window[card["device"]] = merged
-        if closes:
-            self._record_window()
-        elif writes:
-            self._records.write_recent("steps", **_note(self.step, 1, seconds, seconds, cards))
-        if writes:
-            self._write_again_at = now + _RECENT_SECONDS
+        pause = (time.perf_counter() - started) / _SHARE
+        self._read_again_at = started + min(pause, _SECONDS_BETWEEN_WRITES)
+        return cards
 
-    def _record_window(self) -> None:
+    def _close_window(self) -> None:
         count = self.step - self._recorded_step
         mean = (self._stepped_at - self._recorded_at) / count
-        cards = list(self._window.values())
-        self._records.write("steps", **_note(self.step, count, mean, self._fastest, cards))
+        ended = time.time() - (time.perf_counter() - self._stepped_at)
+        note = _note(self.step, count, mean, self._fastest, list(self._window.values()))
+        self._closed.append({"time": ended, **note})
         self._recorded_step, self._recorded_at = self.step, self._stepped_at
         self._fastest, self._window = math.inf, {}
+
+    def _write_windows(self) -> None:
+        closed, self._closed = self._closed, []
+        if closed:
+            self._records.write_all("steps", closed)
 
     def _find_devices(self) -> list[int]:
         """Those that this process has put something on."""
@@ -171,8 +190,13 @@ class Steps:
 
 
 def _note(step: int, count: int, mean: float, fastest: float, cards: object) -> dict[str, Any]:
-    seconds = {"seconds": round(mean, 6), "fastest_seconds": round(fastest, 6)}
-    return {"step": step, "count": count, **seconds, "cards": cards}
+    return {
+        "step": step,
+        "count": count,
+        "seconds": mean,
+        "fastest_seconds": fastest,
+        "cards": cards,
+    }
 
 
 def _wrap_each_optimizer(hook: Callable[[object], None]) -> None:

@@ -115,7 +115,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     "trace": {"every_operator": bool},
     "note": {**_PLACED_CALLS, "number": int},
     "done": {"number": int},
-    "reproduction": {"script": str, "reproduced": (bool, None), "outcome": str, "bad_index": bool},
+    "reproduction": {"script": str, "reproduced": (bool, None), "outcome": str, "needs": str},
     "watched": {"rank": _MAYBE_INT, "world_size": int, "limit": _NUMBER},
     "stall": {
         "seconds": _NUMBER,

@@ -23,16 +23,25 @@ class Tidier:
         self._node, self._scratch = Path(settings.records), Path(settings.scratch)
         self._records = records
         self._name = re.compile(rf"({re.escape(socket.gethostname())}-(\d+)\+*)\.jsonl")
+        self._crashes = 0
         self._ended: dict[bytes, list[str]] = defaultdict(list)
 
     def tidy(self, final: bool = False) -> None:
         for dump in self._scratch.glob(f"*{CRASH_DUMP}"):
             if final or not psutil.pid_exists(int(dump.stem)):
                 with contextlib.suppress(OSError):
-                    if text := dump.read_text(errors="replace")[-_MAX_DUMP_CHARACTERS:]:
-                        crashed = dump.stat().st_mtime
-                        self._records.write("crash", pid=int(dump.stem), text=text, time=crashed)
+                    self._record_crash(dump)
                     dump.unlink()
+        self._drop_surplus_files()
+
+    def _record_crash(self, dump: Path) -> None:
+        if text := dump.read_text(errors="replace")[-_MAX_DUMP_CHARACTERS:]:
+            self._crashes += 1
+            records = self._records
+            write = records.write if self._crashes <= _FIRST_KEPT else records.write_recent
+            write("crash", pid=int(dump.stem), text=text, time=dump.stat().st_mtime)
+
+    def _drop_surplus_files(self) -> None:
         known = {stem for stems in self._ended.values() for stem in stems}
         found = ((self._name.fullmatch(path.name), path) for path in self._node.glob("*.jsonl"))
         ended = [
