@@ -140,8 +140,10 @@ def _for_a_full_card(finding: Finding, loop: _Loop) -> tuple[str, str]:
     if not batch_matters:
         return "", ""
     if framework:
-        halve = f"set {framework.batch} to {batch // 2}" if batch else f"halve {framework.batch}"
-        settings = f"{halve}, and double {framework.accumulation}"
+        now = f" (now {batch})" if batch else ""
+        settings = (
+            f"lower {framework.batch}{now}, and raise {framework.accumulation} by the same factor"
+        )
         return f"{framework.name} runs the loop: {settings}. {_SAME_RESULTS}", ""
     if loop.shows(finding, _BATCHER):
         return "The batch is already being split: use shorter or smaller inputs.", ""

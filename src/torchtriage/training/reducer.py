@@ -17,7 +17,12 @@ class Reducer:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = ddp
         self.parameters: list[Tensor]
-        self.parameters, self._sparse = ddp._build_parameters_for_reducer()
+        self.parameters, self._sparse = ddp._build_params_for_reducer()
+        if len(self.parameters) != ddp._get_ddp_logging_data()["num_parameter_tensors"]:
+            raise ValueError(
+                "Parameters were frozen or unfrozen after DistributedDataParallel wrapped the "
+                "model. Do that before wrapping it."
+            )
 
     @contextlib.contextmanager
     def silenced(self) -> Iterator[None]:
