@@ -1,31 +1,27 @@
 """Run an unmodified CUDA script on a virtual GPU, and report what the real card would refuse."""
 
 import argparse
-import signal
-import sys
+from pathlib import Path
 
-from torchtriage.cli import output
-from torchtriage.diagnosis.findings import Verdict
+from torchtriage.cli import output, rehearsing
+from torchtriage.diagnosis.findings import Diagnosis
 
-_STATUS = {Verdict.CLEAN: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 3}
-_DEFAULT_BUDGET_SECONDS = 120
 _DAY_SECONDS = 24 * 3600
+_SNAPSHOT_START = b"\x80"  # of any pickle, and so of some checkpoints too
+_SNAPSHOT_KEY = b"segments"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--gpu",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a card, such as t4 or 'RTX 3060 Ti'; once for each card (default: one A100 40GB)",
+    rehearsing.add_arguments(
+        parser,
+        "any command line, such as: train.py --lr 1, or: torchrun --nproc_per_node=2 train.py",
     )
     parser.add_argument(
         "--steps",
-        type=_positive,
-        default=3,
+        type=rehearsing.positive,
+        default=rehearsing.STEPS,
         metavar="N",
-        help="batches to run of each pass over the data, besides its last (default: 3)",
+        help="batches to run of each pass over the data, besides its last (default: %(default)s)",
     )
     parser.add_argument(
         "--all-batches", action="store_true", help="go through all the data, to find a bad sample"
@@ -35,44 +31,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--time-budget",
-        type=_positive,
+        type=rehearsing.positive,
         metavar="SECONDS",
-        help=f"when to stop (default: {_DEFAULT_BUDGET_SECONDS}; with --all-batches, a day)",
+        help=f"when to stop (default: {rehearsing.BUDGET_SECONDS}; with --all-batches, a day)",
     )
-    output.add_report_arguments(parser)
     parser.add_argument(
-        "script",
-        nargs=argparse.REMAINDER,
-        metavar="COMMAND",
-        help="any command line, such as: train.py --lr 1, or: torchrun --nproc_per_node=2 train.py",
+        "--snapshot",
+        type=_snapshot_path,
+        metavar="PATH",
+        help="write the card's memory at its peak, for PyTorch's memory viewer",
     )
 
 
 def run(options: argparse.Namespace) -> int:
-    # Imported here, so that the other commands start without them.
-    from torchtriage.recorder.launch import BadCommand
-    from torchtriage.rehearsal import Plan, rehearse
-    from torchtriage.rehearsal.cards import UnknownCard
+    def work(command: list[str]) -> Diagnosis:
+        # Imported here, so that the other commands start without them.
+        from torchtriage.rehearsal.rehearse import rehearse
+        from torchtriage.rehearsal.stage import Plan
 
-    command = options.script[1:] if options.script[:1] == ["--"] else options.script
-    if not command:
-        raise output.UsageError("rehearse needs a command, such as: rehearse --gpu t4 train.py")
-    output.refuse_to_overwrite(command, options)
-    budget = options.time_budget or (
-        _DAY_SECONDS if options.all_batches else _DEFAULT_BUDGET_SECONDS
-    )
-    plan = Plan(options.gpu, options.steps, options.all_batches, options.values, budget)
-    # Being told to stop must still end the script and clear up after it.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        usual_budget = _DAY_SECONDS if options.all_batches else rehearsing.BUDGET_SECONDS
+        budget = options.time_budget or usual_budget
+        plan = Plan(options.gpu, options.steps, options.all_batches, options.values, budget)
+        return rehearse(command, plan, output.owns_standard_output(options), options.snapshot)
+
+    return rehearsing.answer(options, work)
+
+
+def _snapshot_path(text: str) -> Path:
+    """`--snapshot train.py`, with the snapshot's name forgotten, must not destroy the script."""
+    path = Path(text)
+    if text == output.STANDARD_OUTPUT or not path.parent.is_dir() or path.is_dir():
+        raise argparse.ArgumentTypeError("must name a file in a folder that exists")
     try:
-        diagnosis = rehearse(command, plan, output.owns_standard_output(options))
-    except (BadCommand, UnknownCard) as error:
-        raise output.UsageError(str(error)) from error
-    output.show(diagnosis, options)
-    return _STATUS[diagnosis.verdict]
-
-
-def _positive(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 0 < len(text.lstrip("0")) < 10):
-        raise argparse.ArgumentTypeError("must be a whole number from 1 to 999999999")
-    return int(text)
+        with path.open("rb") as existing:
+            start = existing.read(64)
+    except FileNotFoundError:
+        return path
+    except OSError as error:
+        raise argparse.ArgumentTypeError(str(error.strerror)) from error
+    if start and not (start.startswith(_SNAPSHOT_START) and _SNAPSHOT_KEY in start):
+        raise argparse.ArgumentTypeError("names a file that exists and is not a snapshot")
+    return path

@@ -5,8 +5,13 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 
 from torchtriage.catalog.cards import Card, all_cards, variants_of
+from torchtriage.diagnosis.memory_picture import CardMemory
+from torchtriage.evidence import MIB
 
 DEFAULT_CARD = "a100-40gb"
+# What people can buy or rent, and current builds of PyTorch support.
+_COMMON = r"GeForce RTX \d0[6-9]0( Ti)?$| (T4|L4|A10|L40S)$| (A100|H100|H200|B200|B300)\b"
+_SIZES_SUGGESTED = 3
 
 
 class UnknownCard(Exception):
@@ -15,6 +20,9 @@ class UnknownCard(Exception):
 
 def choose_cards(names: Sequence[str]) -> tuple[list[Card], list[str]]:
     """The cards, and a sentence for each choice that we made."""
+    if not names and (present := _this_machines_cards()):
+        listed = ", ".join(card.name for card in present)
+        return present, [f"No --gpu was given, so the cards are like this machine's: {listed}."]
     cards, choices = [], []
     for name in names or [DEFAULT_CARD]:
         variants = variants_of(name)
@@ -23,12 +31,30 @@ def choose_cards(names: Sequence[str]) -> tuple[list[Card], list[str]]:
         cards.append(variants[0])
         chosen = f"{variants[0].name} ({variants[0].total_mib:,} MiB)"
         if not names:
-            choices.append(f"No --gpu was given, so the card is one {chosen}.")
+            choices.append(f"No --gpu was given and no card is here, so it is one {chosen}.")
         elif len(variants) > 1:
             choices.append(
                 f"Of the {len(variants)} cards that '{name}' fits, it means the {chosen}."
             )
     return cards, choices
+
+
+def _this_machines_cards() -> list[Card]:
+    from torchtriage.machine import this_machines_cards  # slow to import
+
+    return this_machines_cards()
+
+
+def smallest_cards_for(memory: CardMemory, rehearsed_on: Card) -> tuple[str, ...]:
+    """The fastest common card of each of the smallest sizes that hold the job, by its figures."""
+    job = memory.peak_reserved_bytes + (memory.context_bytes or 0) - rehearsed_on.context_mib * MIB
+    by_size: dict[int, Card] = {}
+    for card in sorted(all_cards(), key=lambda card: card.fp32_tflops or 0):
+        holds = (card.cuda_total_mib - card.context_mib) * MIB >= job
+        if holds and re.search(_COMMON, card.name):
+            by_size[round(card.total_mib / 1024)] = card
+    smallest = sorted(by_size.items())[:_SIZES_SUGGESTED]
+    return tuple(f"{card.name} ({gib} GiB)" for gib, card in smallest)
 
 
 def _hint(name: str) -> str:

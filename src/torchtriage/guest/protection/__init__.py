@@ -10,14 +10,14 @@ from typing import Any
 
 from torchtriage.guest.imports import after_import
 from torchtriage.guest.protection import libraries, origins, python_calls, shell, trackers
-from torchtriage.guest.protection.journal import Journal
+from torchtriage.guest.protection.journal import JOURNAL, Journal
 from torchtriage.guest.protection.overlay import Overlay
 from torchtriage.guest.protection.settling import has_changed_files, repeat, settle
 from torchtriage.guest.protection.watch import Watch
 from torchtriage.guest.records import Records
 from torchtriage.guest.settings import Settings
 
-__all__ = ["Watch", "has_changed_files", "install", "repeat", "settle"]
+__all__ = ["JOURNAL", "Watch", "has_changed_files", "install", "repeat", "settle"]
 
 
 def install(settings: Settings, records: Records) -> None:

@@ -8,6 +8,8 @@ import posix
 import threading
 from typing import Any
 
+JOURNAL = "journal"  # its name in the scratch folder
+
 # Where a new file came from, where that is known.
 DOWNLOADED = "downloaded"
 SAVED = "saved"  # by a function that writes models
@@ -18,7 +20,7 @@ class Journal:
     because a process may be killed, or held in a system call, at any moment."""
 
     def __init__(self, folder: str) -> None:
-        self._path = os.path.join(folder, "journal")
+        self._path = os.path.join(folder, JOURNAL)
         self._replayed_bytes = 0
         self.forget_lock()
         # The paths that did not exist before, each with its origin or "".

@@ -28,11 +28,6 @@ _trials: list[_Trial] = []
 
 
 def cards_of(settings: Settings) -> list[Card]:
-    if not isinstance(settings.cards[0], dict):
-        from torchtriage.catalog.cards import all_cards
-
-        by_name = {(card.name, card.total_mib): card for card in all_cards()}
-        return [by_name[name, total_mib] for name, total_mib in settings.cards]
     return [Card(**{**card, "capability": tuple(card["capability"])}) for card in settings.cards]
 
 
@@ -70,14 +65,20 @@ class _Trial:
         return bool(self._loaders.made) or self._machine.initialized
 
     def _first_use(self) -> None:
+        from torchtriage.guest.shortening.activity import follow
         from torchtriage.guest.variations import fixes
 
         vars(self._machine).pop("initialize", None)
         self._machine.initialize()
         for memory in self._machine.all_memory:
             memory.unbounded = self._settings.variation["unbounded"]
+            follow(memory, "usage", self._note_overflow)
         for name in self._settings.variation["fixes"]:
             getattr(fixes, name)()
+
+    def _note_overflow(self) -> None:
+        if any(memory.overflowed for memory in self._machine.all_memory):
+            self._records.write("overflowed")
 
     def _updated(self, optimizer: object, *_: object) -> None:
         import torch

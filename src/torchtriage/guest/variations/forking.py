@@ -62,7 +62,7 @@ class _Server:
             sys.__class__ = type("module", (ModuleType,), {"argv": argv})
 
     def _arguments(self, module: ModuleType) -> Any:
-        """Libraries glance at the arguments as they load, but do not take a batch size from them."""
+        """Libraries glance at the arguments as they load, but take no batch size from them."""
         reader = frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_name != "<module>":
             frame = frame.f_back

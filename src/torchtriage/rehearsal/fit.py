@@ -1,0 +1,166 @@
+"""The answer of `fit`: what the search found, or why it found nothing."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torchtriage.diagnosis.batch_search import BatchSearch
+from torchtriage.diagnosis.budget import size
+from torchtriage.diagnosis.findings import Diagnosis, Verdict
+from torchtriage.rehearsal import search
+from torchtriage.rehearsal.cards import smallest_cards_for
+from torchtriage.rehearsal.fitting import Fitting
+from torchtriage.rehearsal.outcome import FULL_CARD_CAUSES, Outcome
+from torchtriage.rehearsal.stage import PLACEHOLDER, Plan, Stage, stage_for
+from torchtriage.rehearsal.what_ifs import WhatIfs
+
+_NOTABLE_WASTE = 0.1  # of the card
+_USE_A_PLACEHOLDER = (
+    "Put {} where the command gives the batch size, as in: torchtriage fit train.py --batch-size {}"
+)
+_CHECK_THE_PLACEHOLDER = "Check that {} is at the flag that sets the batch which the card is given."
+
+
+def fit(command: Sequence[str], plan: Plan, progress: Callable[[str], None]) -> Diagnosis:
+    """`progress` hears of each trial, and gets the script's last output where that failed."""
+    with stage_for(command, plan) as stage:
+        fitting = Fitting(stage, any(PLACEHOLDER in word for word in command), progress)
+        return replace(_Answer(stage, fitting, progress).find(), files=fitting.files)
+
+
+class _Answer:
+    def __init__(self, stage: Stage, fitting: Fitting, progress: Callable[[str], None]) -> None:
+        self._stage, self._fitting, self._progress = stage, fitting, progress
+        self._card = "the " + " and ".join(dict.fromkeys(card.name for card in stage.cards))
+
+    def find(self) -> Diagnosis:
+        fitting, first = self._fitting, self._fitting.first
+        if not (first.ran_through or first.cause == "size-limit"):
+            return self._failure(first)
+        if not fitting.results:
+            headline = "No DataLoader with a batch size fed the training, so none could be varied."
+            return self._unknown(first, headline, _USE_A_PLACEHOLDER)
+        if not fitting.search():
+            return self._unfinished()
+        largest, full = fitting.largest, fitting.first_full
+        if not largest:
+            return self._nothing_fits(full or 1)
+        if search.is_flat(fitting.points):
+            tried = f"{min(fitting.results):,} to {largest:,}"
+            headline = f"Memory stayed the same for batches from {tried}, so it sets no limit."
+            step = _CHECK_THE_PLACEHOLDER if fitting.placeholder else _USE_A_PLACEHOLDER
+            return self._unknown(first, headline, step)
+        headline = f"The largest batch on {self._card} is {largest:,}"
+        if fitting.takes_the_whole_dataset:
+            return self._found(f"{headline}, which is the whole dataset.")
+        limit = fitting.results[full or largest + 1].outcome
+        if full:
+            return self._found(f"{headline}.", limit)
+        if limit.cause == "size-limit":
+            return self._found(f"{headline}: beyond it a tensor is too large for a kernel.", limit)
+        self._progress(limit.output)
+        headline = (
+            f"A batch of {largest:,} fits, but {largest + 1:,} fails for another reason than "
+            f"memory, so the card's limit is not known. {limit.diagnosis.headline}"
+        )
+        step = "Let the script take any batch size." if fitting.placeholder else _USE_A_PLACEHOLDER
+        unknown = self._unknown(fitting.results[largest].outcome, headline, step)
+        return replace(unknown, errors=limit.diagnosis.errors, warnings=limit.diagnosis.findings)
+
+    def _failure(self, outcome: Outcome) -> Diagnosis:
+        self._progress(outcome.output)
+        return outcome.diagnosis
+
+    def _unknown(self, outcome: Outcome, headline: str, step: str) -> Diagnosis:
+        """A job that is known to overflow stays a fault, though no batch can be named."""
+        diagnosis = replace(outcome.diagnosis, batch_search=self._search())
+        if diagnosis.findings:
+            return replace(diagnosis, notes=(*diagnosis.notes, headline, step))
+        return replace(
+            diagnosis, verdict=Verdict.INCONCLUSIVE, headline=headline, next_steps=(step,)
+        )
+
+    def _unfinished(self) -> Diagnosis:
+        fitting = self._fitting
+        known = f" A batch of {fitting.largest:,} fits." if fitting.largest else ""
+        if batch := fitting.too_costly:
+            if fitting.results[batch].outcome.was_killed:
+                headline = f"This machine has too little memory to try a batch of {batch:,}.{known}"
+                return self._unknown(
+                    fitting.first, headline, "Try again with fewer loader workers."
+                )
+            headline = f"The trial of a batch of {batch:,} ran out of time.{known}"
+            return self._unknown(fitting.first, headline, "Try again with a larger --time-budget.")
+        headline = f"The trials did not agree on a limit.{known}"
+        return self._unknown(fitting.first, headline, "Seed the script, if its shapes are random.")
+
+    def _nothing_fits(self, batch: int) -> Diagnosis:
+        outcome = self._fitting.results[batch].outcome
+        if not outcome.is_full:
+            return self._failure(outcome)
+        headline = f"Even a batch of {batch} does not fit {self._card}."
+        amounts = [it.allocated_bytes for it in self._fitting.points.values() if it.allocated_bytes]
+        if len(amounts) > 1 and len(set(amounts)) == 1:
+            headline += " The peak does not depend on that batch."
+        diagnosis = outcome.diagnosis
+        if outcome.cause in FULL_CARD_CAUSES:
+            deadline = time.monotonic() + self._stage.plan.budget_seconds
+            what_ifs = WhatIfs(self._stage, deadline, *self._fitting.variation_for(batch))
+            diagnosis = what_ifs.about(diagnosis, at_smallest_batch=True)
+        if not diagnosis.findings:
+            step = "Rehearse at that batch, and let any out-of-memory error through."
+            return self._unknown(outcome, headline, step)
+        finding, *others = diagnosis.findings
+        finding = replace(finding, summary=f"{headline} {finding.summary}")
+        return replace(
+            diagnosis, headline=headline, findings=(finding, *others), batch_search=self._search()
+        )
+
+    def _found(self, headline: str, limit: Outcome | None = None) -> Diagnosis:
+        fitting = self._fitting
+        largest = fitting.largest
+        diagnosis = fitting.results[largest].outcome.diagnosis
+        # That the largest batch leaves no margin goes without saying.
+        warnings = [it for it in diagnosis.warnings if it.cause not in FULL_CARD_CAUSES]
+        if limit and limit.cause not in FULL_CARD_CAUSES:
+            warnings += limit.diagnosis.findings[:1]
+        assumptions = list(diagnosis.assumptions)
+        if failing := [
+            it for it, result in fitting.results.items() if not result.outcome.ran_through
+        ]:
+            reason = fitting.results[failing[-1]].outcome.diagnosis.headline
+            assumptions.append(f"A batch of {failing[-1]:,} was passed over: {reason}")
+        return replace(
+            diagnosis,
+            headline=headline,
+            warnings=tuple({it.cause: it for it in warnings}.values()),
+            assumptions=tuple(assumptions),
+            next_steps=self._about_waste() if limit else (),
+            batch_search=self._search(largest, fitting.recommend()),
+        )
+
+    def _about_waste(self) -> tuple[str, ...]:
+        card = self._fitting.results[self._fitting.largest].outcome.fullest
+        wasted = card.peak_reserved_bytes - card.peak_allocated_bytes
+        settings = [os.environ.get(f"PYTORCH_{it}ALLOC_CONF", "") for it in ("", "CUDA_")]
+        if wasted < _NOTABLE_WASTE * card.capacity_bytes or "expandable" in "".join(settings):
+            return ()
+        return (
+            f"{size(wasted)} is cache that tensors cannot use. For a larger batch, try again with "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+        )
+
+    def _search(self, largest: int | None = None, recommended: int | None = None) -> BatchSearch:
+        fitting, first = self._fitting, self._fitting.first
+        shown = fitting.results[largest].outcome if largest else first
+        card = first.fullest
+        as_it_is = not fitting.placeholder and first.ran_through
+        return BatchSearch(
+            largest,
+            recommended,
+            fitting.present,
+            shown.fullest.capacity_bytes,
+            fitting.trials(),
+            smallest_cards_for(card, self._stage.cards[card.device]) if as_it_is else (),
+        )

@@ -1,0 +1,151 @@
+"""Searches for the largest batch that rehearses clean."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torchtriage.diagnosis.batch_search import Trial
+from torchtriage.rehearsal import search
+from torchtriage.rehearsal.outcome import Outcome
+from torchtriage.rehearsal.search import Point
+from torchtriage.rehearsal.stage import Stage, Variation
+
+# With `{}`: cheap to load, fine for batch norm, and a multiple of the usual numbers of cards.
+_FIRST_BATCHES = (8, 6)
+_NEAR = 0.1  # within this share of a measured batch, a trial that overflows has nothing to teach
+_MOST_TRIALS = 60
+_RECOMMENDED_SHARE = 0.9  # of the card, and of the largest batch
+_ROUND_BATCHES = 8  # tensor cores like multiples of it
+_TRIES_TO_RECOMMEND = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: Outcome
+    variation: Variation
+
+    @property
+    def is_measured(self) -> bool:
+        return self.outcome.fits or (self.variation.unbounded and self.outcome.ran_through)
+
+    @property
+    def point(self) -> Point:
+        return self.outcome.point if self.is_measured else Point(self.outcome.state)
+
+
+class Fitting:
+    def __init__(self, stage: Stage, placeholder: bool, progress: Callable[[str], None]) -> None:
+        """Runs the first trial: the script as it is, or with a small batch for its placeholder."""
+        self.results: dict[int, Result] = {}
+        self.placeholder = placeholder
+        self.too_costly: int | None = None  # a batch that this machine has no time or memory for
+        self._stage, self._progress = stage, progress
+        self._ceiling: int | None = None
+        batch = _FIRST_BATCHES[0] if placeholder else None
+        self.first = stage.trial(Variation(), batch)
+        self.files = self.first.diagnosis.files
+        if placeholder and not self.first.ran_through and not self._is_too_costly(self.first):
+            second = stage.trial(Variation(), _FIRST_BATCHES[1])
+            if second.ran_through:
+                self.first, batch = second, _FIRST_BATCHES[1]
+        self.present = None if placeholder else self.first.batch
+        self._may_be_brief = self.first.peaks_early and self.first.cause != "memory-leak"
+        if batch := batch or self.present:
+            self._note(batch, Result(self.first, Variation()))
+
+    @property
+    def points(self) -> dict[int, Point]:
+        return {batch: result.point for batch, result in self.results.items()}
+
+    @property
+    def largest(self) -> int:
+        return search.largest_fitting(self.points)
+
+    @property
+    def takes_the_whole_dataset(self) -> bool:
+        return self._ceiling is not None and self.largest >= self._ceiling
+
+    @property
+    def first_full(self) -> int | None:
+        """The batch that overflows just above the largest, with only odd failures between."""
+        reach = range(self.largest + 1, self.largest + 2 + search.ODD_FAILURES_WITHIN)
+        return next(
+            (it for it in reach if it in self.results and self.results[it].outcome.is_full), None
+        )
+
+    def trials(self) -> tuple[Trial, ...]:
+        return tuple(
+            Trial(
+                batch,
+                it.point.needed_bytes or None,
+                it.outcome.fits,
+                it.point.allocated_bytes or None,
+            )
+            for batch, it in sorted(self.results.items())
+            if it.outcome.fits or it.outcome.is_full
+        )
+
+    def search(self) -> bool:
+        """Whether it came to an end. The largest batch has then been rehearsed in full."""
+        for _ in range(_MOST_TRIALS):
+            largest, full = self.largest, self.first_full
+            if self.too_costly:
+                break
+            if batch := search.next_batch(self.points, self._ceiling):
+                measured = (it for it, result in self.results.items() if result.is_measured)
+                far = all(abs(batch - it) > _NEAR * batch for it in measured)
+                self._try(batch, unbounded=far, brief=self._may_be_brief and batch + 1 != full)
+            elif largest and self.results[largest].variation.brief:
+                self._may_be_brief &= self._try(largest).fits
+            elif full and not largest and self.results[full].variation.unbounded:
+                self._try(full)  # for the line at which the card refuses
+            else:
+                return True
+        return False
+
+    def recommend(self) -> int:
+        """A batch that leaves a margin, and was rehearsed: not every smaller one fits."""
+        largest = self.largest
+        wanted = search.estimate(self.points, _RECOMMENDED_SHARE)
+        # Where weights leave no batch that margin, halving gives most of what can be had.
+        batch = largest if wanted is None else min(largest, max(wanted, largest // 2, 1))
+        if not self.takes_the_whole_dataset:
+            batch = min(batch, max(int(largest * _RECOMMENDED_SHARE), 1))
+        for _ in range(_TRIES_TO_RECOMMEND):
+            if largest > batch >= 4 * _ROUND_BATCHES:
+                batch -= batch % _ROUND_BATCHES
+            if batch not in self.results and not self._leaves_one_sample(batch):
+                self._try(batch, brief=self._may_be_brief)
+            if batch in self.results and self.results[batch].outcome.fits:
+                return batch
+            batch = max(batch - 1, 1)
+        return largest
+
+    def variation_for(self, batch: int) -> tuple[Variation, int | None]:
+        """With what stands for the placeholder."""
+        if self.placeholder:
+            return Variation(), batch
+        return Variation(self.first.batch_sizes_for(batch)), None
+
+    def _leaves_one_sample(self, batch: int) -> bool:
+        """Batch norm refuses such a last batch, and a brief trial would not reach it."""
+        return batch > 2 and self._ceiling is not None and self._ceiling % batch == 1
+
+    def _try(self, batch: int, unbounded: bool = False, brief: bool = False) -> Outcome:
+        variation, argument = self.variation_for(batch)
+        variation = replace(variation, unbounded=unbounded, brief=brief)
+        outcome = self._stage.trial(variation, argument)
+        self._note(batch, Result(outcome, variation))
+        return outcome
+
+    def _note(self, batch: int, result: Result) -> None:
+        outcome = result.outcome
+        again = ", on a closer look" if batch in self.results else ""
+        self._ceiling = outcome.whole_dataset(batch) or self._ceiling
+        batch = min(batch, self._ceiling or batch)
+        self.results[batch] = result
+        if not (outcome.fits or outcome.is_full) and self._is_too_costly(outcome):
+            self.too_costly = batch
+        self._progress(f"batch {batch:,} {outcome.state.value}{again}")
+
+    def _is_too_costly(self, outcome: Outcome) -> bool:
+        return outcome.was_killed or outcome.seconds >= self._stage.plan.budget_seconds

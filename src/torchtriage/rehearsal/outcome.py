@@ -1,0 +1,129 @@
+"""What one run of the command showed, as far as the planning of the next depends on it."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchtriage.diagnosis.findings import Diagnosis, Verdict
+from torchtriage.diagnosis.memory_picture import CardMemory
+from torchtriage.diagnosis.rehearsed import diagnose_rehearsal
+from torchtriage.evidence import Ending, Evidence, Failure
+from torchtriage.rehearsal.search import Point, State
+
+FULL_CARD_CAUSES = ("out-of-memory", "memory-fragmentation")
+_MEMORY_CAUSES = (*FULL_CARD_CAUSES, "memory-leak")
+_SETTLED_SHARE = 0.99
+
+
+@dataclass(frozen=True)
+class Loader:
+    key: str  # its site, a slash, and its number at that site
+    batch_size: int | None
+    samples: int | None
+    varied: bool  # it feeds training, or the script does not train
+
+
+@dataclass(frozen=True)
+class Outcome:
+    diagnosis: Diagnosis
+    overflowed: bool  # a real card would have refused memory
+    loaders: tuple[Loader, ...]
+    peaks_early: bool  # the first updates need as much memory as the whole job
+    was_killed: bool  # as happens when the host's memory runs out
+    seconds: float
+    output: str  # the end of it, unless it was shown
+
+    @staticmethod
+    def of(
+        evidence: Evidence,
+        records: Sequence[dict[str, Any]],
+        seconds: float,
+        output: str,
+    ) -> "Outcome":
+        def of_kind(kind: str) -> list[dict[str, Any]]:
+            return sorted((r for r in records if r["kind"] == kind), key=lambda r: r["time"])
+
+        diagnosis = diagnose_rehearsal(evidence)
+        training = {record["key"] for record in of_kind("loader-trains")}
+        trains = bool(training or (diagnosis.coverage and diagnosis.coverage.updates))
+        loaders = {
+            r["key"]: Loader(
+                r["key"], r["batch_size"], r["samples"], r["key"] in training or not trains
+            )
+            for r in of_kind("loader")
+        }
+        early = max((record["peak_allocated_bytes"] for record in of_kind("settled")), default=-1)
+        peak = max((card.peak_allocated_bytes for card in diagnosis.memory), default=0)
+        refused = any(failure.cause in FULL_CARD_CAUSES for failure in evidence.all(Failure))
+        return Outcome(
+            diagnosis,
+            refused or bool(of_kind("overflowed")),
+            tuple(loaders.values()),
+            early >= _SETTLED_SHARE * peak,
+            evidence.all(Ending)[0].status == -signal.SIGKILL,
+            seconds,
+            output,
+        )
+
+    @property
+    def cause(self) -> str:
+        return self.diagnosis.findings[0].cause if self.diagnosis.findings else ""
+
+    @property
+    def is_full(self) -> bool:
+        return self.overflowed or self.cause in _MEMORY_CAUSES
+
+    @property
+    def fits(self) -> bool:
+        return self.diagnosis.verdict is Verdict.CLEAN and not self.is_full
+
+    @property
+    def ran_through(self) -> bool:
+        """Whether nothing but memory stood in its way, so that its peak is the job's."""
+        return self.diagnosis.verdict is Verdict.CLEAN or self.cause in _MEMORY_CAUSES
+
+    @property
+    def fullest(self) -> CardMemory:
+        return max(self.diagnosis.memory, key=lambda card: needed_on(card) / card.capacity_bytes)
+
+    @property
+    def needed_bytes(self) -> int:
+        return needed_on(self.fullest)
+
+    @property
+    def state(self) -> State:
+        return State.FITS if self.fits else State.FULL if self.is_full else State.FAILS
+
+    @property
+    def point(self) -> Point:
+        card = self.fullest
+        figures = (card.peak_allocated_bytes, self.needed_bytes, card.context_bytes or 0)
+        return Point(self.state, *figures, card.capacity_bytes)
+
+    @property
+    def batch(self) -> int | None:
+        """The batch size of the first loader that feeds training."""
+        return next((it.batch_size for it in self.loaders if it.varied and it.batch_size), None)
+
+    def batch_sizes_for(self, batch: int) -> dict[str, int | None]:
+        """For a `Variation`. Several training loaders keep their proportions."""
+        sizes: dict[str, int | None] = {}
+        for loader in self.loaders:
+            sizes[loader.key] = None
+            if loader.varied and loader.batch_size and self.batch:
+                size = max(1, round(loader.batch_size * batch / self.batch))
+                sizes[loader.key] = sizes[loader.key.partition("/")[0]] = size
+        return sizes
+
+    def whole_dataset(self, batch: int) -> int | None:
+        """If this run was at `batch`: the one beyond which the batches would grow no more."""
+        varied = [loader for loader in self.loaders if loader.varied]
+        limits = [
+            it.samples * batch // it.batch_size for it in varied if it.samples and it.batch_size
+        ]
+        return max(1, *limits) if limits and len(limits) == len(varied) else None
+
+
+def needed_on(card: CardMemory) -> int:
+    return (card.context_bytes or 0) + card.peak_reserved_bytes

@@ -1,0 +1,39 @@
+"""The answer of `rehearse`: one run of the command, and a few more if the card overflows."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from torchtriage.diagnosis.findings import Diagnosis
+from torchtriage.rehearsal.outcome import FULL_CARD_CAUSES
+from torchtriage.rehearsal.stage import Plan, Variation, stage_for
+from torchtriage.rehearsal.what_ifs import WhatIfs
+
+
+def rehearse(
+    command: Sequence[str], plan: Plan, output_to_stderr: bool, snapshot: Path | None
+) -> Diagnosis:
+    deadline = time.monotonic() + plan.budget_seconds
+    with stage_for(command, plan) as stage:
+        outcome = stage.rehearse(output_to_stderr, bool(snapshot))
+        diagnosis = outcome.diagnosis
+        kept = [_keep(stage.snapshots(), snapshot)] if snapshot else []
+        # Another run takes at least as long as this one did.
+        if outcome.cause in FULL_CARD_CAUSES and time.monotonic() + outcome.seconds < deadline:
+            diagnosis = WhatIfs(stage, deadline, Variation()).about(diagnosis)
+        return replace(diagnosis, next_steps=(*diagnosis.next_steps, *kept))
+
+
+def _keep(snapshots: list[Path], target: Path) -> str:
+    """Each process that used a card has one. Those after the first get a number."""
+    if not snapshots:
+        return f"{target} was not written, since no process left a record of a card's memory."
+    targets = [target, *(target.with_stem(f"{target.stem}.{n}") for n in range(1, len(snapshots)))]
+    try:
+        for source, path in zip(snapshots, targets, strict=True):
+            shutil.copyfile(source, path)
+    except OSError as error:
+        return f"{error.filename} was not written: {error.strerror}."
+    return f"Open {', '.join(map(str, targets))} at https://pytorch.org/memory_viz"

@@ -1,0 +1,176 @@
+"""Runs one command on virtual cards, once or several times, with the user's files protected."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from torchtriage.evidence import Assumption, Evidence, FileChange, Limit
+from torchtriage.guest import protection
+from torchtriage.guest.settings import Settings
+from torchtriage.recorder.reading import read_recording, records_in
+from torchtriage.rehearsal.cards import choose_cards
+from torchtriage.rehearsal.launching import Exit, Launch, runnable
+from torchtriage.rehearsal.outcome import Outcome
+
+PLACEHOLDER = "{}"
+_OUTPUT_TAIL_BYTES = 8000
+
+
+@dataclass(frozen=True)
+class Plan:
+    gpus: Sequence[str]
+    steps: int
+    all_batches: bool
+    values: bool
+    budget_seconds: float
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How a trial departs from the script: see `guest.variations`."""
+
+    batch_sizes: Mapping[str, int | None] | None = None
+    fixes: Sequence[str] = ()
+    brief: bool = False
+    unbounded: bool = True
+
+
+@contextlib.contextmanager
+def stage_for(command: Sequence[str], plan: Plan) -> Iterator["Stage"]:
+    with (
+        tempfile.TemporaryDirectory(prefix="torchtriage-") as folder,
+        contextlib.ExitStack() as cleanup,
+    ):
+        yield Stage(command, plan, Path(folder), cleanup)
+
+
+class Stage:
+    """The first run leaves files as a rehearsal does. Later ones neither see nor leave any."""
+
+    def __init__(
+        self, command: Sequence[str], plan: Plan, folder: Path, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.plan = plan
+        self.cards, self._choices = choose_cards(plan.gpus)
+        self._command = runnable(command)
+        self._records, self._scratch = folder / "records", folder / "scratch"
+        self._records.mkdir()
+        self._scratch.mkdir()
+        self._output = cleanup.enter_context((folder / "output").open("a+b", buffering=0))
+        self._watch = cleanup.enter_context(protection.Watch(self._settings(0, {})))
+        self._launch: Launch | None = None
+        cleanup.callback(self._end_launch)
+        self._lasting = {*self._contents(), self._scratch / protection.JOURNAL}
+        self._lasting_for_forks: set[Path] = set()
+        self._has_run = False
+
+    def rehearse(self, output_to_stderr: bool, snapshot: bool) -> Outcome:
+        """The command as it is, with its output shown."""
+        settings = self._settings(self.plan.budget_seconds, {}, snapshot)
+        return self._run(self._command, settings, sys.stderr if output_to_stderr else None)
+
+    def trial(
+        self, variation: Variation, batch: int | None = None, seconds: float | None = None
+    ) -> Outcome:
+        """`batch` replaces the placeholders in the command."""
+        fields = {**asdict(variation), "batch_sizes": variation.batch_sizes or {}}
+        settings = self._settings(seconds or self.plan.budget_seconds, fields)
+        if batch is None:
+            return self._run(self._command, settings, self._output, varying=0)
+        command = [word.replace(PLACEHOLDER, str(batch)) for word in self._command]
+        first = next(at for at, word in enumerate(self._command) if PLACEHOLDER in word)
+        return self._run(command, settings, self._output, varying=len(command) - first)
+
+    def snapshots(self) -> list[Path]:
+        """Those of the latest run, by rank."""
+        return sorted(self._records.glob("snapshot-*"), key=lambda path: (len(path.name), path))
+
+    def _settings(
+        self, seconds: float, variation: dict[str, Any], snapshot: bool = False
+    ) -> Settings:
+        return Settings(
+            str(self._records),
+            str(self._scratch),
+            [asdict(card) for card in self.cards],
+            self.plan.steps,
+            self.plan.all_batches,
+            self.plan.values,
+            time.time() + seconds,
+            variation,
+            snapshot,
+        )
+
+    def _run(
+        self,
+        command: list[str],
+        settings: Settings,
+        output: IO[Any] | None,
+        varying: int | None = None,
+    ) -> Outcome:
+        began = time.monotonic()
+        if self._has_run:
+            self._clear()
+        self._has_run = True
+        try:
+            status, overran = self._start_and_wait(command, settings, output, varying)
+        except BaseException:
+            self._end_launch()
+            raise
+        finally:
+            files = [FileChange(*change) for change in protection.settle(settings.scratch)]
+        assumptions = map(Assumption, [*self._choices, *self._watch.assumptions])
+        limits = (Limit(text, ()) for text in self._watch.limits)
+        recorded = read_recording(self._records, self.cards, status, overran)
+        evidence = Evidence((*assumptions, *recorded, *limits, *files))
+        return Outcome.of(
+            evidence,
+            list(records_in(self._records)),
+            time.monotonic() - began,
+            self._output_tail(),
+        )
+
+    def _start_and_wait(
+        self, command: list[str], settings: Settings, output: IO[Any] | None, varying: int | None
+    ) -> Exit:
+        if not self._launch:
+            # A fork computes on one thread, which is too slow for --values.
+            may_fork = sys.platform == "linux" and not self.plan.values
+            self._launch = Launch(
+                command, settings, self._watch, output, varying if may_fork else None
+            )
+            ending = self._launch.wait()
+            self._lasting_for_forks = self._contents()
+        if self._launch.forks:
+            ending = self._launch.fork(command[len(command) - (varying or 0) :], settings)
+        if not self._launch.forks:
+            self._end_launch()
+        return ending
+
+    def _end_launch(self) -> None:
+        if self._launch:
+            self._launch.close()
+        self._launch, self._lasting_for_forks = None, set()
+
+    def _contents(self) -> set[Path]:
+        return {*self._records.rglob("*"), *self._scratch.rglob("*")}
+
+    def _clear(self) -> None:
+        protection.repeat(str(self._scratch))
+        self._watch.limits.clear()
+        self._output.truncate(0)
+        for path in self._contents() - self._lasting - self._lasting_for_forks:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+
+    def _output_tail(self) -> str:
+        start = max(self._output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES, 0)
+        return os.pread(self._output.fileno(), _OUTPUT_TAIL_BYTES, start).decode(errors="replace")

@@ -1,0 +1,171 @@
+"""`fit`, and what `rehearse` adds when the card overflows."""
+
+import json
+import os
+import pickle
+import sys
+import textwrap
+
+import pytest
+from support import torchtriage
+
+pytestmark = pytest.mark.one_build
+
+CARD = "--gpu=GT 740"  # 1 GiB
+# Each sample takes 64 MiB on the card and next to nothing on the host.
+MODEL = """\
+import os, sys
+import torch
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, TensorDataset
+
+def numbers(count=4000): return TensorDataset(torch.zeros(count, 1))
+model = nn.Linear(1, 2**20).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def train(x):
+    optimizer.zero_grad()
+    model(x.cuda().expand(16, -1, -1)).sum().backward()
+    optimizer.step()
+"""
+LOOP = "for (x,) in DataLoader(numbers(), int(sys.argv[1].strip('-b='))): train(x)\n"
+
+
+@pytest.fixture
+def ask(tmp_path, warm_python):
+    def run(command, script, *arguments, python=warm_python, flags=(), prelude=MODEL):
+        (tmp_path / "job.py").write_text(prelude + textwrap.dedent(script))
+        words = [command, CARD, "--json=-", *flags, python, "job.py", *arguments]
+        done = torchtriage(*words, cwd=tmp_path, text=True)
+        print(done.stderr)
+        report = json.loads(done.stdout)
+        assert done.returncode == {"clean": 0, "fault": 1, "inconclusive": 3}[report["verdict"]]
+        return {**report, "screen": done.stderr}
+
+    return run
+
+
+def test_the_largest_batch_rehearses_clean_and_one_more_does_not(ask, tmp_path):
+    (tmp_path / "old.txt").write_text("mine")
+    files = """
+        print("my own output")
+        os.mkdir("run")
+        open("run/log.txt", "a").write("line")
+        open(f"trial-{os.getpid()}.txt", "w").close()
+        open("old.txt", "a").write("more")
+        torch.save(model.state_dict(), "run/last.pt")
+    """
+    (tmp_path / "counting.py").write_text("import os; STARTED_IN = os.getpid()")
+    forked = "assert counting.STARTED_IN != os.getpid(), 'it was not forked'\n"
+    prelude = "import counting\n" + MODEL + forked
+    script = textwrap.dedent(files) + LOOP
+    report = ask("fit", script, "-b={}", python=sys.executable, prelude=prelude)
+    largest, search = report["largest_batch"], report["batch_search"]
+    assert largest / 2 <= search["recommended"] < largest
+    assert {"batch": largest + 1, "fits": False}.items() <= next(
+        trial for trial in search["trials"] if trial["batch"] > largest
+    ).items()
+    assert "my own output" not in report["screen"]
+    assert "recommended" in report["screen"]
+    assert (tmp_path / "old.txt").read_text() == "mine"
+    assert os.listdir(tmp_path / "run") == ["log.txt"]
+    assert (tmp_path / "run" / "log.txt").read_text() == "line"
+    assert len(list(tmp_path.glob("trial-*"))) == 1
+    assert ask("rehearse", LOOP, largest)["verdict"] == "clean"
+    assert ask("rehearse", LOOP, largest + 1, flags=["--time-budget=60"])["verdict"] == "fault"
+
+
+def test_only_the_training_loader_is_varied(ask):
+    script = """
+        loaders = {
+            phase: DataLoader(data, batch_sampler=BatchSampler(SequentialSampler(data), 4, False))
+            for phase, data in (("val", numbers(8)), ("train", numbers()))
+        }
+        for (x,) in loaders["train"]:
+            for (y,) in loaders["val"]: assert len(y) == 4
+            train(x)
+    """
+    search = ask("fit", script)["batch_search"]
+    assert search["present"] == 4
+    assert search["largest"] > 4
+    assert search["smallest_cards"]
+
+
+def test_a_peak_that_comes_late_sets_the_limit(ask):
+    script = """
+        for (x,) in DataLoader(numbers(), 1):
+            train(x)
+            size = max(len(x), globals().get("size", 0))
+        torch.empty(size, 340 * 2**18, device="cuda")
+    """
+    assert ask("fit", script)["largest_batch"] == 2
+
+
+def test_a_small_dataset_is_the_limit(ask):
+    report = ask("fit", "for (x,) in DataLoader(numbers(3), 2): train(x)")
+    assert report["largest_batch"] == 3
+    assert "whole dataset" in report["summary"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"), [((), "No DataLoader"), (("{}",), "stayed the same")]
+)
+def test_no_batch_is_named_where_none_was_varied(ask, arguments, phrase):
+    report = ask("fit", "for _ in range(3): train(torch.zeros(2, 1))", *arguments)
+    assert (report["verdict"], report["largest_batch"]) == ("inconclusive", None)
+    assert phrase in report["summary"]
+
+
+def test_a_fault_at_any_batch_is_reported_as_by_rehearse(ask):
+    report = ask("fit", "model(torch.zeros(int(sys.argv[1]), 1))", "{}")
+    assert (report["findings"][0]["cause"], report["largest_batch"]) == ("device-mismatch", None)
+
+
+def test_when_one_sample_is_too_much_it_says_what_would_help(ask):
+    script = """
+        for (x,) in DataLoader(numbers(), 2):
+            model(x.cuda().expand(130, -1, -1)).exp().sum().backward()
+            optimizer.step()
+    """
+    report = ask("fit", script)
+    finding = report["findings"][0]
+    assert (finding["cause"], report["largest_batch"]) == ("out-of-memory", None)
+    assert finding["summary"].startswith("Even a batch of 1")
+    assert finding["fixes"]
+    assert not any("accumulat" in fix or "MicroBatcher" in fix for fix in finding["fixes"])
+
+
+def test_an_overflow_gets_its_need_and_rehearsed_fixes(ask):
+    script = """
+        model = nn.Sequential(nn.Linear(1, 2**23, bias=False), nn.ReLU(), nn.Linear(2**23, 1))
+        optimizer = torch.optim.SGD(model.cuda().parameters(), lr=0.1)
+        for (x,) in DataLoader(numbers(), 12):
+            optimizer.zero_grad()
+            model(x.cuda()).sum().backward()
+            optimizer.step()
+    """
+    report = ask("rehearse", script)
+    (card,), finding = report["memory"], report["findings"][0]
+    assert card["needed_bytes"] > 3 * 12 * 2**25 > card["capacity_bytes"]
+    assert "The whole job needs" in finding["summary"]
+    assert "batch of 6 in place of 12, and gradients accumulated over 2" in finding["fixes"][0]
+    assert finding["fixes"][1].startswith("Rehearsed: with the model under torch.autocast")
+
+
+def test_fragmentation_gets_expandable_segments(ask):
+    script = """
+        def mib(count): return torch.empty(count * 2**18, device="cuda")
+        mib(600)
+        pin = mib(30)
+        mib(620)
+    """
+    finding = ask("rehearse", script)["findings"][0]
+    assert finding["fixes"][0].startswith("Rehearsed: with PYTORCH_CUDA_ALLOC_CONF=expandable")
+
+
+def test_a_snapshot_is_written_but_never_over_another_file(ask, tmp_path):
+    ask("rehearse", LOOP, 2, flags=["--snapshot=memory.pickle"])
+    snapshot = pickle.loads((tmp_path / "memory.pickle").read_bytes())
+    assert sum(segment["allocated_size"] for segment in snapshot["segments"]) > 2 * 2**26
+    assert torchtriage("rehearse", "--snapshot", "job.py", "job.py", cwd=tmp_path).returncode == 2
+    again = torchtriage("rehearse", "--snapshot=memory.pickle", cwd=tmp_path, text=True)
+    assert "needs a command" in again.stderr
