@@ -114,7 +114,10 @@ def _rehearse(folder: str, budget: float, settings: dict) -> int:
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     atexit._clear()
     deadline = time.time() + budget
-    shortening.install(Settings(folder, folder, deadline=deadline, **settings), Records(folder))
+    from torchtriage.guest.memory.repetitions import Books
+
+    planned = Settings(folder, folder, deadline=deadline, **settings)
+    shortening.install(planned, Records(folder), Books())
     try:
         runpy.run_path("train.py", run_name="__main__")
     except Exception:

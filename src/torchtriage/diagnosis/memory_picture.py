@@ -60,3 +60,5 @@ class CardMemory:
     needed_bytes: int | None = None  # by the whole job, on a card that it overflowed
     peak: Peak | None = None
     timeline: Timeline | None = None
+    least_allocated_bytes: int | None = None  # the peak without tensors whose sizes were guessed
+    peak_is_lower_bound: bool = False

@@ -22,9 +22,9 @@ from torchtriage.diagnosis.rehearsed_failures import (
     needs_a_driver,
     quote_at,
 )
+from torchtriage.diagnosis.rehearsed_memory import with_memory
 from torchtriage.evidence import (
     Assumption,
-    CardUse,
     Caution,
     Coverage,
     Ending,
@@ -33,29 +33,34 @@ from torchtriage.evidence import (
     FileChange,
     Limit,
 )
+from torchtriage.evidence.memory import CardUse
 
 _SWITCH_IT_OFF = "Switch that part off, or try it on a real card."
 _MORE_TIME = "Rehearse again with a larger --time-budget."
 
 
-def diagnose_rehearsal(evidence: Evidence) -> Diagnosis:
+def diagnose_rehearsal(evidence: Evidence, unbounded: Evidence | None = None) -> Diagnosis:
+    """`unbounded` is a second rehearsal, on cards that refuse nothing, of a job that overflowed."""
     coverage = _coverage(evidence)
     diagnosis = (
         _failed(evidence) or _unfinished(evidence, coverage) or _finished(evidence, coverage)
     )
-    found = {finding.cause for finding in diagnosis.findings}
     warnings = [
         *rehearsed_cards.warnings(evidence),
         *map(_caution, evidence.all(Caution)),
         *_caught(evidence),
     ]
-    return replace(
+    diagnosis = replace(
         diagnosis,
-        warnings=tuple(warning for warning in warnings if warning.cause not in found),
-        memory=rehearsed_cards.memory(evidence),
+        warnings=tuple(warnings),
         assumptions=tuple(dict.fromkeys(assumed.text for assumed in evidence.all(Assumption))),
         coverage=coverage,
         files=tuple({change.path: change for change in evidence.all(FileChange)}.values()),
+    )
+    diagnosis = with_memory(diagnosis, evidence, unbounded)
+    found = {finding.cause for finding in diagnosis.findings}
+    return replace(
+        diagnosis, warnings=tuple(it for it in diagnosis.warnings if it.cause not in found)
     )
 
 

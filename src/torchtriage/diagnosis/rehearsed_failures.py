@@ -8,6 +8,7 @@ from torchtriage.diagnosis.causes import CAUSES, SIGNATURES
 from torchtriage.diagnosis.conclusion import diagnose
 from torchtriage.diagnosis.findings import Confidence, Exhibit, Finding
 from torchtriage.diagnosis.recognition import recognise
+from torchtriage.diagnosis.rehearsed_memory import FULL_CARD_CAUSES, account_of
 from torchtriage.diagnosis.signature import Role
 from torchtriage.evidence import (
     Assumption,
@@ -23,7 +24,7 @@ from torchtriage.evidence import (
 # On a real card these poison the process, so catching them saves nothing.
 KERNEL_ASSERTS = {"index-out-of-range", "bad-value"}
 _WRONG_OPERANDS = {*KERNEL_ASSERTS, "shape-mismatch", "size-limit"}
-_DEPENDS_ON_VALUES = {*_WRONG_OPERANDS, "rank-desync", "out-of-memory"}
+_DEPENDS_ON_VALUES = {*_WRONG_OPERANDS, "rank-desync", *FULL_CARD_CAUSES}
 # Any other cause is about the machine, and the real job will run on another.
 _FAULTS_OF_A_SCRIPT = {
     *_WRONG_OPERANDS,
@@ -64,6 +65,8 @@ def _asserts_on_the_card(failure: Failure) -> bool:
 
 def finding_for(failure: Failure) -> Finding | None:
     """The card's own account where it gave one; otherwise what the error's wording says."""
+    if failure.shortage:
+        return _full_card(failure, *account_of(failure.shortage))
     worded = None if failure.summary else _by_wording(failure)
     if not (worded or failure.cause):
         return None
@@ -82,6 +85,19 @@ def finding_for(failure: Failure) -> Finding | None:
         _exhibits(failure),
         fixes,
         failure.operation,
+    )
+
+
+def _full_card(failure: Failure, cause: str, summary: str, fixes: tuple[str, ...]) -> Finding:
+    """The remedies are those that the same error would get in a log."""
+    worded = diagnose(Evidence((replace(failure.message, survived=False),))).findings
+    usual = next((it.fixes for it in worded if it.cause == cause), ())
+    location = stack.users_line(failure.message.frames)
+    error = quote_at(failure)
+    evidence = tuple(it for it in _exhibits(failure) if it.quote != error)
+    title, fixes = CAUSES[cause].title, fixes or usual
+    return Finding(
+        cause, title, Confidence.CERTAIN, summary, location, evidence, fixes, failure.operation
     )
 
 
@@ -139,7 +155,7 @@ def doubt_about(failure: Failure, finding: Finding | None, evidence: Evidence) -
     # Only the card's own refusals know which tensors a guess has reached; memory is their sum.
     untraced = (
         finding is not None
-        and (not failure.refused or finding.cause == "out-of-memory")
+        and (not failure.refused or finding.cause in FULL_CARD_CAUSES)
         and any(guess.guessed_shape or finding.cause in KERNEL_ASSERTS for guess in guesses)
     )
     if failure.rests_on_guess or untraced:

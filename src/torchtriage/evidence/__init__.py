@@ -179,6 +179,23 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Shortage:
+    """The figures of an allocation that a virtual card refused."""
+
+    device: int
+    wanted_bytes: int
+    capacity_bytes: int
+    context_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    free_bytes: int
+    others_bytes: int
+    allowed_bytes: int | None
+    largest_cached_bytes: int
+    fragmented: bool  # there was room, but not in one piece
+
+
+@dataclass(frozen=True)
 class Failure(Observation):
     """An exception that the guest saw from inside the process."""
 
@@ -190,6 +207,7 @@ class Failure(Observation):
     fix: str = ""
     rests_on_guess: bool = False
     raised_in_ours: bool = False
+    shortage: Shortage | None = None
 
 
 @dataclass(frozen=True)
@@ -231,17 +249,6 @@ class Cut(Observation):
     """A pass over the data was shortened."""
 
     counts: frozenset[int]  # its batches and samples, in the whole pass and in the short one
-
-
-@dataclass(frozen=True)
-class CardUse(Observation):
-    device: int
-    name: str
-    capacity_bytes: int
-    fp32_tflops: float | None
-    operations: int
-    peak_allocated_bytes: int
-    peak_reserved_bytes: int
 
 
 @dataclass(frozen=True)

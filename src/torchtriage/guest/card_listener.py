@@ -21,8 +21,15 @@ class CardListener(Listener):
 
     def refused(self, refusal: Refusal) -> None:
         if self._is_news("refusal", refusal.message, *self._users_line()):
-            place = self._witness.place(places.current_stack())
-            self._records.write("refusal", **asdict(refusal), **place)
+            stack, fields = places.current_stack(), asdict(refusal)
+            if refusal.shortage:
+                fields["shortage"]["fragmented"] = refusal.shortage.fragmented
+            # MicroBatcher finds the size that fits by running out of memory.
+            modules = (frame.f_globals.get("__name__") for frame, _ in stack)
+            on_purpose = bool(refusal.shortage) and "torchtriage.training.batcher" in modules
+            self._records.write(
+                "refusal", **fields, **self._witness.place(stack), on_purpose=on_purpose
+            )
 
     def guessed(self, what: str, shape: bool) -> None:
         file, line = self._users_line()

@@ -48,10 +48,11 @@ def start() -> None:
 
 def _switch_on_the_card(settings: Settings, records: Records, witness: Witness) -> None:
     from torchtriage.guest import shortening
+    from torchtriage.guest.memory.accounts import Accounts
 
     listener, shared = CardListener(records, witness), os.path.join(settings.records, "cards")
     machine = virtual.switch_on(variations.cards_of(settings), settings.values, listener, shared)
-    witness.usage = machine.usage
-    os.register_at_fork(after_in_child=witness.forget_the_parent)
-    shortening.install(settings, records)
+    accounts = Accounts(machine, settings)
+    witness.usage = accounts.of_each_card
+    shortening.install(settings, records, accounts.books)
     variations.install(settings, records, machine)

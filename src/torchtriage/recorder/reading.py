@@ -9,9 +9,7 @@ from typing import Any
 
 from torchtriage.catalog.cards import Card
 from torchtriage.evidence import (
-    MIB,
     Assumption,
-    CardUse,
     Caution,
     Coverage,
     Cut,
@@ -25,8 +23,11 @@ from torchtriage.evidence import (
     Operation,
     Quote,
     Severity,
+    Shortage,
 )
+from torchtriage.evidence.training import TrainingLoop
 from torchtriage.logs import read_text
+from torchtriage.recorder.reading_memory import card_uses
 
 Record = dict[str, Any]
 _CUT_COUNTS = ("loader_batches", "given_batches", "loader_samples", "given_samples")
@@ -54,7 +55,8 @@ def read_recording(
         *map(_guess, of("guess")),
         *map(_coverage, _latest_of_each_process(of("coverage"))),
         *(Cut(frozenset(filter(None, map(r.get, _CUT_COUNTS)))) for r in of("cut")),
-        *_card_use(_latest_of_each_process(of("usage")), cards),
+        *(TrainingLoop(_frames(r), r["uses_batcher"], r["uses_sampler"]) for r in of("training")),
+        *card_uses(_latest_of_each_process(of("usage")), cards),
         Ending(0 if of("stopped") else status, overran, bool(of("process")), bool(of("torch"))),
     ]
     return list(dict.fromkeys(observations))
@@ -92,7 +94,7 @@ def _failures(exceptions: list[Record], refusals: list[Record]) -> list[Failure]
             timed.append((refusal["time"], _refusal(refusal)))
         else:
             timed += ((exception["time"], failure) for failure in _exception(exception))
-    for refusal in unclaimed:
+    for refusal in (r for r in unclaimed if not r["on_purpose"]):
         caught = _refusal(refusal)
         timed.append(
             (refusal["time"], replace(caught, message=replace(caught.message, survived=True)))
@@ -124,6 +126,7 @@ def _refusal(record: Record) -> Failure:
         summary=record["summary"],
         fix=record["fix"],
         rests_on_guess=record["rests_on_guess"] or record["uses_guess"],
+        shortage=record["shortage"] and Shortage(**record["shortage"]),
     )
 
 
@@ -164,18 +167,3 @@ def _coverage(record: Record) -> Coverage:
         record["stopped"],
         record["enough"],
     )
-
-
-def _card_use(usages: list[Record], cards: Sequence[Card]) -> Iterator[CardUse]:
-    for device, card in enumerate(cards):
-        uses = [use for usage in usages for use in usage["cards"] if use["device"] == device]
-        yield CardUse(
-            device,
-            card.name,
-            card.total_mib * MIB,
-            card.fp32_tflops,
-            sum(use["operations"] for use in uses),
-            # Processes that share a card may also have run one after the other.
-            max((use["peak_allocated_bytes"] for use in uses), default=0),
-            max((use["peak_reserved_bytes"] for use in uses), default=0),
-        )

@@ -35,13 +35,21 @@ class _Steps:
     last_work: int = -1
 
 
-def shapes_in(value: object, depth: int = 3) -> Iterator[tuple[int, ...]]:
+def shapes_in(value: object, depth: int = 4) -> Iterator[tuple[int, ...]]:
     if isinstance(value, torch.Tensor):
         if not value.is_nested:
             yield tuple(value.shape)
     elif depth and isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from shapes_in(part, depth - 1)
+    elif depth and not isinstance(value, torch.nn.Module | type):
+        # Such as a NumPy array, or a batch of graphs.
+        shape = getattr(value, "shape", None) if hasattr(type(value), "shape") else None
+        yield from (
+            [shape]
+            if type(shape) is tuple
+            else shapes_in(getattr(value, "__dict__", ()), depth - 1)
+        )
 
 
 def follow(owner: Any, name: str, callback: Callable[..., None]) -> None:
@@ -89,6 +97,11 @@ class Activity:
     @property
     def optimizer_count(self) -> int:
         return max(1, sum(steps.count > 0 for steps in self._optimizers.values()))
+
+    @property
+    def lacks_gradients(self) -> bool:
+        """Whether the next batch begins an accumulation, and so has more room than the rest."""
+        return self._longest_accumulation > 1 and self.backwards == self._backwards_at_last_step
 
     def tally(self) -> Tally:
         return Tally(self.forwards, self.backwards, self.updates)

@@ -11,13 +11,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
-from torchtriage.guest.shortening.longest import largest_batch
+from torchtriage.guest.shortening.longest import (
+    Found,
+    loaded_aside,
+    look_through,
+    same_random_numbers,
+)
 
 _SECONDS_TO_FIND_THE_END = 1.0
 _SECONDS_TO_REACH_A_KNOWN_END = 5.0
-_MOST_SEARCHED_BATCHES = 20_000
+_MOST_SEARCHED_SAMPLES = 5_000_000
+_SECONDS_TO_SEARCH_THE_ENDLESS = 10.0
+_MOST_FIRST_BATCHES = 1000
 _NOTHING: Any = object()
 
 
@@ -57,12 +64,25 @@ class Batches(abc.ABC):
         self.length: int | None = None
         self.allowed: float = 0  # how many batches may be loaded
         self.last_is_known = True
+        self.largest: deque[Any] = deque()  # to be given next
 
     @property
     def short_size(self) -> int:
         """The size of the last batch, if it is known to be a short one."""
         size = self.loader.batch_size
         return self.samples % size if size and self.samples and not self.loader.drop_last else 0
+
+    @property
+    def may_vary(self) -> bool:
+        """The default collation refuses samples that differ, so it makes batches alike."""
+        loader = self.loader
+        return loader.collate_fn is not default_collate or loader.batch_size in (None, 1)
+
+    @abc.abstractmethod
+    def find_largest(
+        self, iterator: Any, load: Callable[[], Any], seconds: float, varied: bool
+    ) -> Found:
+        """Makes the largest batches the next, if they vary."""
 
     @abc.abstractmethod
     def next_index(self, draw: Callable[[], Any]) -> Any:
@@ -90,20 +110,26 @@ class Indexed(Batches):
         if loader.batch_size:
             self.samples = _length(loader.sampler)
         self._drawn = 0
+        self._first: list[Any] = []  # indices that were drawn before the search
         self._chosen: deque[Any] = deque()
 
     def next_index(self, draw: Callable[[], Any]) -> Any:
         if self._drawn >= self.allowed:
             raise StopIteration
         self._drawn += 1
-        return self._chosen.popleft() if self._chosen else draw()
+        index = self._chosen.popleft() if self._chosen else draw()
+        if not self.history.searched_for_longest and len(self._first) < _MOST_FIRST_BATCHES:
+            self._first.append(index)
+        return index
 
     def fetch(self, iterator: Any, load: Callable[[], Any]) -> Any:
         if iterator._num_workers and not iterator._shutdown:
             room = iterator._prefetch_factor * iterator._num_workers - len(iterator._task_info)
             for _ in range(room):
                 iterator._try_put_index()
-        return load()
+        batch = load()
+        # The very batch that was measured: loaded again, a random crop would have another size.
+        return self.largest.popleft() if self.largest else batch
 
     def _rest(self, iterator: Any) -> Iterator[Any]:
         while self._chosen:
@@ -128,15 +154,29 @@ class Indexed(Batches):
             self._chosen.append(last)
         return max(count - 1, 0) if ended else None
 
-    def put_largest_first(self, iterator: Any, among: int | None) -> bool:
-        """Returns whether all of the next `among` batches could be looked at."""
-        count = min(among or _MOST_SEARCHED_BATCHES, _MOST_SEARCHED_BATCHES)
-        read = list(itertools.islice(self._rest(iterator), count))
-        largest, saw_all = largest_batch(self.loader, read)
-        if largest < len(read):
-            read.insert(0, read.pop(largest))
-        self._chosen.extendleft(reversed(read))
-        return saw_all and (count == among or len(read) < count)
+    def find_largest(
+        self, iterator: Any, load: Callable[[], Any], seconds: float, varied: bool
+    ) -> Found:
+        """The first batches are among them, since they ran without the optimizer's state."""
+        most = _MOST_SEARCHED_SAMPLES // (self.loader.batch_size or 1)
+        ahead = list(
+            itertools.islice(self._rest(iterator), most if self.length else _MOST_FIRST_BATCHES)
+        )
+        ended = len(ahead) < (most if self.length else _MOST_FIRST_BATCHES)
+        # The last one runs in any case, and its being short is no variety.
+        searched = [*self._first, *ahead[:-1]]
+        with same_random_numbers():
+            found = look_through(loaded_aside(self.loader, searched), seconds, varied)
+        found.saw_all &= ended
+        failed = found.count and found.last is None
+        chosen = [found.count - 1] if failed else list(found.largest) if found.varied else []
+        for at, place in enumerate(sorted(it - len(self._first) for it in chosen)):
+            if place > at:
+                ahead.insert(at, ahead.pop(place))
+        if found.varied and not failed:
+            self.largest.extend(found.largest[it] for it in sorted(chosen)[: len(ahead) - 1])
+        self._chosen.extendleft(reversed(ahead))
+        return found
 
 
 class Streamed(Batches):
@@ -149,19 +189,42 @@ class Streamed(Batches):
             self.length = self.samples // size if loader.drop_last else -(-self.samples // size)
         self._shorten_next = False
         self._last = _NOTHING
+        self._stand_in = _NOTHING  # for the batches that a search has used up
 
     def next_index(self, draw: Callable[[], Any]) -> Any:
         index = draw()
         return index[: self.short_size] if self._shorten_next else index
 
     def fetch(self, iterator: Any, load: Callable[[], Any]) -> Any:
+        if self.largest:
+            return self.largest.popleft()
+        if self._stand_in is not _NOTHING:
+            return self._stand_in
         last, self._last = self._last, _NOTHING
         return load() if last is _NOTHING else last
 
     def discard(self, iterator: Any, count: int) -> None:
         pass
 
+    def end_the_stand_ins(self) -> bool:
+        """Returns whether a search has reached the last batch, which is then the next."""
+        self._stand_in = _NOTHING
+        return self._last is not _NOTHING
+
+    def find_largest(
+        self, iterator: Any, load: Callable[[], Any], seconds: float, varied: bool
+    ) -> Found:
+        if self.length is None:
+            seconds = min(seconds, _SECONDS_TO_SEARCH_THE_ENDLESS)
+        found = look_through(_until_the_end(load), seconds, varied)
+        self.largest.extend(it for at, it in found.largest.items() if at < found.count - 1)
+        if found.saw_all and found.count:
+            self._last, self._stand_in = found.last, next(iter(found.largest.values()))
+        return found
+
     def go_to_last(self, iterator: Any, load: Callable[[], Any]) -> int | None:
+        if self.end_the_stand_ins():
+            return None
         if self.length is not None and not self.loader.num_workers:
             self._shorten_next = bool(self.short_size)
             return None

@@ -10,12 +10,14 @@ from types import ModuleType
 from typing import Any
 
 from torchtriage.guest.imports import after_import
+from torchtriage.guest.memory.repetitions import Repetition
 from torchtriage.guest.shortening.activity import follow
 from torchtriage.guest.shortening.run import Request, Run
 
 
 @dataclass
 class _Training:
+    repetition: Repetition
     request: Request = field(default_factory=Request)
     epochs: int = 0
     epoch_began: float = field(default_factory=time.monotonic)
@@ -25,7 +27,7 @@ class _Training:
 class _Adapter:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._training = _Training()
+        self._begin_training()
 
     def patch(self, module: ModuleType) -> None:
         trainer, flow = module.Trainer, module.DefaultFlowCallback
@@ -52,20 +54,20 @@ class _Adapter:
         @functools.wraps(original)
         def evaluation_loop(trainer: Any, *args: Any, **kwargs: Any) -> Any:
             loss_only = kwargs.get("prediction_loss_only") or trainer.args.prediction_loss_only
-            with self._run.requesting(Request(whole=not loss_only)) as request:
-                output = original(trainer, *args, **kwargs)
-            if request.whole and any(it.was_cut for it in request.passes):
-                self._run.coverage.not_covered["predictions"] = (
-                    "The memory that the Trainer's predictions take over a whole evaluation."
-                )
-            return output
+            joins = not (
+                loss_only or trainer.args.eval_accumulation_steps or trainer.args.batch_eval_metrics
+            )
+            with self._run.requesting(Request(whole=not loss_only, joins_results=joins)):
+                return original(trainer, *args, **kwargs)
 
         return evaluation_loop
 
     def _begin_training(self, *_: Any, **__: Any) -> None:
-        self._training = _Training()
+        self._training = _Training(Repetition(self._run.books, "the Trainer's epochs"))
 
-    def _begin_epoch(self, *_: Any, **__: Any) -> None:
+    def _begin_epoch(self, _: Any, args: Any, state: Any, *__: Any, **___: Any) -> None:
+        batches = (state.max_steps - state.global_step) * args.gradient_accumulation_steps
+        self._training.request.most_batches = lambda: batches
         self._training.request.passes.clear()
         self._training.epoch_began = time.monotonic()
 
@@ -75,6 +77,7 @@ class _Adapter:
         if not passes or not all(it.ended for it in passes):
             return
         training.epochs += 1
+        training.repetition.end_turn(training.epochs)
         cut = [it for it in passes if it.was_cut]
         step_before = state.global_step
         if cut:
@@ -100,6 +103,9 @@ class _Adapter:
         allowed = pace.allows_another_epoch(seconds, training.epochs, to_come)
         if pace.agree("trainer epoch", allowed or not self._run.activity.updated_enough):
             return True
+        training.repetition.skip(
+            state.max_steps / state.global_step * training.epochs - training.epochs
+        )
         coverage.not_covered["epochs"] = (
             f"The Trainer's epochs after the first {training.epochs:,}."
         )

@@ -12,12 +12,14 @@ from types import ModuleType
 from typing import Any
 
 from torchtriage.guest.imports import after_import
+from torchtriage.guest.memory.repetitions import Repetition
 from torchtriage.guest.shortening.activity import follow
 from torchtriage.guest.shortening.run import Request, Run
 
 
 @dataclass
 class _Fit:
+    repetition: Repetition
     request: Request = field(default_factory=Request)
     epoch_began: float = field(default_factory=time.monotonic)
     cut_ended_the_epoch: bool = False
@@ -32,7 +34,9 @@ class _Adapter:
         self._fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()
 
     def _fit(self, trainer: Any) -> _Fit:
-        return self._fits.setdefault(trainer, _Fit())
+        if trainer not in self._fits:
+            self._fits[trainer] = _Fit(Repetition(self._run.books, "Lightning's epochs"))
+        return self._fits[trainer]
 
     def patch(self, package: ModuleType) -> None:
         loops = sys.modules[f"{package.__name__}.loops"]
@@ -47,10 +51,17 @@ class _Adapter:
         epoch_loop.advance = self._noticing_the_last_batch(epoch_loop.advance)
         epoch_loop._should_check_val_fx = self._validating(epoch_loop._should_check_val_fx)
         loops._PredictionLoop.run = self._keeping_predictions(loops._PredictionLoop.run)
+        loops._EvaluationLoop.run = self._within_its_limit(loops._EvaluationLoop.run)
         follow(loops.fetchers._PrefetchDataFetcher, "__next__", self._after_fetch)
 
     def _begin_epoch(self, loop: Any, *_: Any) -> None:
         fit = self._fit(loop.trainer)
+        trainer = loop.trainer
+        batches = trainer.num_training_batches
+        if trainer.max_steps > 0:
+            steps = trainer.max_steps - trainer.global_step
+            batches = min(batches, steps * trainer.accumulate_grad_batches)
+        fit.request.most_batches = lambda: batches
         fit.request.passes.clear()
         fit.epoch_began, fit.cut_ended_the_epoch = time.monotonic(), False
 
@@ -86,6 +97,7 @@ class _Adapter:
                 batches = trainer.max_steps * trainer.accumulate_grad_batches
             _count_steps(loop, max(batches, 0) // trainer.accumulate_grad_batches)
         done = trainer.current_epoch + 1
+        fit.repetition.end_turn(done)
         to_come = _epochs_to_come(trainer)
         if to_come == 0:
             coverage.covered["epochs"] = f"Every epoch of Lightning's Trainer: {done:,}."
@@ -93,6 +105,7 @@ class _Adapter:
         allowed = pace.allows_another_epoch(time.monotonic() - fit.epoch_began, done, to_come)
         if not pace.agree("lightning epoch", allowed or not self._run.activity.updated_enough):
             fit.last_epoch = True
+            fit.repetition.skip(to_come)
             trainer.fit_loop.max_epochs = done
             coverage.not_covered["epochs"] = f"Lightning's epochs after the first {done:,}."
 
@@ -124,6 +137,14 @@ class _Adapter:
                 candidates = callback._monitor_candidates(trainer)
                 callback._save_topk_checkpoint(trainer, candidates)
                 callback._save_last_checkpoint(trainer, candidates)
+
+    def _within_its_limit(self, original: Any) -> Any:
+        @functools.wraps(original)
+        def run(loop: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._run.requesting(Request(most_batches=lambda: max(loop.max_batches))):
+                return original(loop, *args, **kwargs)
+
+        return run
 
     def _keeping_predictions(self, original: Any) -> Any:
         @functools.wraps(original)

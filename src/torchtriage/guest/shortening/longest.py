@@ -1,59 +1,93 @@
-"""Finds the batch with the largest sample: padded to it, that batch is the one that crashes."""
+"""Looks through a loader on the host for the batches that will take the most memory."""
 
 from __future__ import annotations
 
+import contextlib
+import math
+import random
+import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-_SEARCH_SECONDS = 2.0
+from torchtriage.guest.shortening.activity import shapes_in
+
+_SECONDS_TO_FIND_VARIETY = 1.0  # batches that are all alike for this long are taken to stay so
 
 
 class Search(DataLoader[Any]):
     """A loader that is never cut."""
 
 
-def _size(sample: Any) -> int:
-    if isinstance(sample, Mapping):
-        return sum(map(_size, sample.values()))
-    if isinstance(sample, list | tuple):
-        is_flat = bool(sample) and type(sample) is list and isinstance(sample[0], int | float)
-        return len(sample) if is_flat else sum(map(_size, sample))
-    if isinstance(sample, str | bytes):
-        return len(sample)
-    size = 1
-    for length in getattr(sample, "shape", ()):
-        size *= length
-    return size
+@dataclass
+class Found:
+    largest: dict[int, Any]  # by their place in the search
+    last: Any
+    count: int
+    saw_all: bool
+    varied: bool
 
 
-def _padded_size(samples: Sequence[Any]) -> tuple[int, int]:
-    return max(map(_size, samples)), len(samples)
+def _sizes(batch: Any) -> tuple[int, int]:
+    """Most layers grow with the elements, and attention with the square of a sequence's length."""
+    shapes = list(shapes_in(batch))
+    squares = (math.prod(shape) * max(shape[1:], default=1) for shape in shapes)
+    return sum(map(math.prod, shapes)), sum(squares)
 
 
-def largest_batch(loader: DataLoader[Any], batches: list[Any]) -> tuple[int, bool]:
-    """Its place among these batches of indices, and whether there was time to look at all."""
+def look_through(batches: Iterable[Any], seconds: float, varied: bool) -> Found:
+    found = Found({}, None, 0, saw_all=False, varied=varied)
+    best: list[tuple[int, int, Any]] = []
+    first_sizes, began = None, 0.0
+    for found.count, found.last in enumerate(batches, start=1):
+        sizes = _sizes(found.last)
+        first_sizes, began = first_sizes or sizes, began or time.monotonic()
+        found.varied |= sizes != first_sizes
+        entries = [(size, found.count - 1, found.last) for size in sizes]
+        best = [
+            max(pair, key=lambda it: it[0]) for pair in zip(best or entries, entries, strict=True)
+        ]
+        found.largest = {place: batch for _, place, batch in best}
+        if time.monotonic() - began > (
+            seconds if found.varied else min(seconds, _SECONDS_TO_FIND_VARIETY)
+        ):
+            return found
+    found.saw_all = True
+    return found
+
+
+def loaded_aside(loader: DataLoader[Any], indices: list[Any]) -> Iterator[Any]:
+    """Ends with None at a batch that fails, so that the script can be given it and fail itself."""
+    batched = loader.batch_sampler is not None
     search = Search(
         loader.dataset,
-        batch_sampler=batches,
-        collate_fn=_padded_size,
+        **{"batch_sampler": indices} if batched else {"sampler": indices, "batch_size": None},  # type: ignore[arg-type]
+        collate_fn=loader.collate_fn,
         # A dataset that is meant for workers may open files that must not be inherited.
-        num_workers=min(loader.num_workers, 1),
+        num_workers=loader.num_workers,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
-        generator=torch.Generator(),  # leaves the script's random numbers as they were
+        generator=torch.Generator(),
     )
-    give_up_at = 0.0
-    sizes: list[tuple[int, ...]] = []
     try:
-        for size in search:
-            sizes.append(tuple(size))
-            give_up_at = give_up_at or time.monotonic() + _SEARCH_SECONDS
-            if time.monotonic() > give_up_at:
-                break
-    except Exception:  # giving this batch to the script raises the error where it belongs
-        return len(sizes), False
-    return max(range(len(sizes)), key=sizes.__getitem__, default=0), len(sizes) == len(batches)
+        yield from search
+    except Exception:
+        yield None
+
+
+@contextlib.contextmanager
+def same_random_numbers() -> Iterator[None]:
+    """Ranks search for different lengths of time, and must still draw alike afterwards."""
+    numpy = sys.modules.get("numpy")
+    states = random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        torch.set_rng_state(states[1])
+        if numpy:
+            numpy.random.set_state(states[2])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from torchtriage.guest.memory.repetitions import Repetition
 from torchtriage.guest.shortening import source
 from torchtriage.guest.shortening.counters import Counters
 from torchtriage.guest.shortening.forecast import Forecast
@@ -80,6 +82,8 @@ class Loop:
         self._novelties, self._turn_of_novelty = run.activity.novelties, 0
         self._turn_of_update = 0 if self._first_run else None
         self._bar: ProgressBar | None = None
+        self._repetition = Repetition(run.books, site.place)
+        self.most_turns: float | None = math.inf  # still to come; None if a slice hides that
 
     @property
     def _position(self) -> int:
@@ -112,6 +116,8 @@ class Loop:
         with variables_of(frame) as variables:
             self._counters.sample(variables)
             self._results.sample(variables)
+        if not any(not it.ended for it in self.feeders):
+            self._repetition.end_turn(self._position)
 
     def free_turns(self, horizon: int | None) -> int | None:
         """How many turns may be skipped before a branch that has not run. None if all may."""
@@ -143,6 +149,7 @@ class Loop:
         if turns:
             self._cut = True
             self._note_cut(remaining)
+            self._repetition.skip(None if turns == LEAVE else turns)
         else:
             self._note_epochs(remaining)
         return turns
@@ -162,7 +169,7 @@ class Loop:
 
     def _has_shown_enough(self, remaining: int | None) -> bool:
         run = self._run
-        if run.activity.awaits_update(self._start):
+        if run.activity.awaits_update(self._start) or self._repetition.wants_more_turns:
             return False
         if self._cut:
             return True

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torchtriage.guest.memory.repetitions import Repetition
 from torchtriage.guest.shortening import source
 from torchtriage.guest.shortening.activity import NEEDED_UPDATES, shapes_in
-from torchtriage.guest.shortening.batches import Batches, Indexed
+from torchtriage.guest.shortening.batches import Batches, Indexed, Streamed
 from torchtriage.guest.shortening.coverage import counted
 from torchtriage.guest.shortening.progress_bar import ProgressBar
 from torchtriage.guest.shortening.results import pad_comprehension
@@ -21,6 +22,7 @@ from torchtriage.guest.shortening.run import Request, Run
 _TO_THE_LAST = -1
 _TO_THE_LARGEST = -2
 
+_SEARCH_SHARE = 0.5  # of the time that is left
 _WHOLE_SECONDS = 15.0  # for a pass whose results must all be there
 
 _open_passes: weakref.WeakSet[Pass] = weakref.WeakSet()
@@ -50,7 +52,9 @@ class Pass:
         self._bar: ProgressBar | None = None
         self._compared_with_other_ranks = False
         self._taken_by_next = False
+        self._waited = False  # for gradients to be there when the largest batch runs
         self._feeds_an_expression = False
+        self._repetition: Repetition | None = None
 
     @property
     def _remaining(self) -> int | None:
@@ -67,6 +71,8 @@ class Pass:
             self._begin(iterator, caller)
         skipped_before = self.skipped
         self._meet_the_consumer()
+        if self._repetition and not self.ended:
+            self._repetition.end_turn(self.given + self.skipped)
         try:
             if self.ended or self.at_last:
                 raise StopIteration
@@ -114,6 +120,10 @@ class Pass:
                 other._partners.add(self)
                 self._partners.add(other)
         _open_passes.add(self)
+        # A batch that is taken with `next` is a turn of the loop around it, and not of this pass.
+        if not self._partners and not source.takes_by_next(consumer):
+            request = self._run.drawing.request or self._request
+            self._repetition = Repetition(self._run.books, self.place, request.joins_results)
         if self._whole:
             self._bar = ProgressBar(self.place, self.batches.length)
         elif not ready_for_the_end:
@@ -136,10 +146,12 @@ class Pass:
         remaining = self._remaining
         if remaining is not None and remaining <= 1:
             self.at_last = self.was_cut
+            if remaining and isinstance(self.batches, Streamed):
+                self.batches.end_the_stand_ins()
             return
         move = self._run.pace.agree(self.place, self._plan(remaining))
         if move == _TO_THE_LARGEST:
-            self._bring_the_largest(iterator, remaining)
+            self._bring_the_largest(iterator, load)
         elif move == _TO_THE_LAST:
             self._go_to_last(iterator, load, remaining)
         elif move:
@@ -152,20 +164,30 @@ class Pass:
         run, request = self._run, self._request
         if run.activity.awaits_update(self._start) or self._affords_the_whole(remaining):
             return 0
+        if self._repetition and self._repetition.wants_more_turns:
+            return 0
         # A wrapper that reads one batch ahead has not let the script show whether it trains.
         if self.given < 2 and run.activity.tally() == self._start:
             return 0
         # Predictions can be lengthened only once two turns have shown how they grow.
         if self.given < 2 and self._hurried and not self._trains:
             return 0
+        if self.batches.largest:
+            return 0
         if (
-            len(self._shapes) > 1
-            and isinstance(self.batches, Indexed)
-            and self.batches.loader.batch_sampler is not None
+            (len(self._shapes) > 1 or self.batches.may_vary)
             and not self.batches.history.searched_for_longest
             and run.activity.forwards > self._start.forwards
         ):
-            return _TO_THE_LARGEST
+            opens_a_group = request.group > 1 and not self.given % request.group
+            waits = opens_a_group or (
+                request.group == 1
+                and self._trains
+                and run.activity.lacks_gradients
+                and not self._waited
+            )
+            self._waited = True
+            return 0 if waits else _TO_THE_LARGEST
         if request.group > 1:
             groups, partial = divmod(self.given + 1, request.group)
             if partial or groups < (1 if self._hurried else NEEDED_UPDATES + 1):
@@ -196,17 +218,23 @@ class Pass:
         lengths = [it.batches.length or 0 for it in self._partners]
         return min((length - 1 - position for length in lengths if length > position), default=None)
 
-    def _bring_the_largest(self, iterator: Any, remaining: int | None) -> None:
-        if not isinstance(self.batches, Indexed):
-            return
-        self.batches.history.searched_for_longest = True
-        coverage, subject = self._run.coverage, f"largest {self.place} {self.batches.length}"
-        if self.batches.put_largest_first(iterator, remaining - 1 if remaining else None):
-            coverage.covered[subject] = f"The batch with the largest sample, at {self.place}."
-        else:
-            coverage.not_covered[subject] = (
-                f"Batches at {self.place} vary in size, and the largest may not have been found."
+    def _bring_the_largest(self, iterator: Any, load: Callable[[], Any]) -> None:
+        run, batches = self._run, self.batches
+        batches.history.searched_for_longest = True
+        seconds = _SEARCH_SHARE * run.pace.seconds_left
+        found = batches.find_largest(iterator, load, seconds, varied=len(self._shapes) > 1)
+        subject = f"largest {self.place} {batches.length}"
+        if found.saw_all and isinstance(batches, Streamed):
+            batches.length = self.given + self.skipped + found.count
+        if found.varied and found.saw_all:
+            run.coverage.covered[subject] = f"The largest batch of the loader at {self.place}."
+        elif found.varied:
+            whole = f" of {batches.length:,}" if batches.length else ""
+            run.books.doubts[subject] = (
+                f"Batches at {self.place} vary in size, and there was time to look at only "
+                f"{found.count:,}{whole} for the largest."
             )
+            run.coverage.not_covered[subject] = f"The largest batch at {self.place}, perhaps."
 
     def _go_to_last(self, iterator: Any, load: Callable[[], Any], remaining: int | None) -> None:
         length = self.batches.length
@@ -223,6 +251,8 @@ class Pass:
         if count is None and remaining:
             count = remaining - 1
         self.at_last = True
+        if count is None and self._repetition:
+            self._repetition.skip(None)
         if count != 0:
             self._passed_over(count or 0)
 
@@ -231,6 +261,10 @@ class Pass:
         asking = self._run.drawing.asking
         # In a `zip`, the first loader to move has moved the loop.
         moved = any(it.skipped > self.skipped and not it.ended for it in self._partners)
+        if self._repetition:
+            most = asking[0].most_turns if asking else math.inf
+            left = self._request.most_batches() - self.given - self.skipped
+            self._repetition.skip(most and max(0, min(count, most - 1, left - 1)))
         self.skipped += count
         if asking and count and not moved:
             asking[0].skip(count, asking[1], by_loader=True)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import multiprocessing.util
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
-from torchtriage.guest import stopping
+from torchtriage.guest import places, stopping
+from torchtriage.guest.memory.repetitions import Books
 from torchtriage.guest.records import Records
 from torchtriage.guest.settings import Settings
 from torchtriage.guest.shortening.activity import Activity
@@ -33,6 +36,8 @@ class Request:
 
     group: int = 1  # batches that it draws at once, before it runs any of them
     whole: bool = False  # it keeps every batch's result, so cut only if time is short
+    joins_results: bool = False  # it concatenates them on the card
+    most_batches: Callable[[], float] = lambda: math.inf  # that it takes from one pass
     passes: list[Pass] = field(default_factory=list)
 
 
@@ -53,8 +58,8 @@ class _Drawing(threading.local):
 
 
 class Run:
-    def __init__(self, settings: Settings, records: Records) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, records: Records, books: Books) -> None:
+        self.settings, self.books, self._records = settings, books, records
         self.activity = Activity()
         self.pace = Pace(settings, self.activity)
         self.coverage = Coverage(records, self.activity)
@@ -81,10 +86,17 @@ class Run:
             # The launcher may end this rank without warning.
             self._reported_updates = True
             self.coverage.write()
+            self._records.write(
+                "training",
+                frames=places.describe(places.current_stack()),
+                uses_batcher="torchtriage.training.batcher" in sys.modules,
+                uses_sampler="torchtriage.training.sampler" in sys.modules,
+            )
         if self.pace.seconds_left <= 0:
             self.stop("the time budget ran out (--time-budget raises it)")
 
     def stop(self, why: str) -> NoReturn:
+        self.books.length_is_known = False
         self.coverage.write(stopped=why)
         stopping.stop()
 

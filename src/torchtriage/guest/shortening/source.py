@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import inspect
 import linecache
@@ -46,7 +47,7 @@ def place(file: str, line: int) -> str:
 
 
 @functools.cache
-def _tree(file: str) -> ast.Module:
+def tree_of(file: str) -> ast.Module:
     text = "".join(linecache.getlines(file))
     if not text and file == "<string>" and "-c" in sys.orig_argv[:-1]:
         text = sys.orig_argv[sys.orig_argv.index("-c") + 1]
@@ -62,7 +63,7 @@ def _tree(file: str) -> ast.Module:
 def statements_around(file: str, line: int) -> tuple[ast.AST, ...]:
     """The statements that hold a line, outermost first, within the line's own function."""
     around: list[ast.AST] = []
-    node: ast.AST | None = _tree(file)
+    node: ast.AST | None = tree_of(file)
     while node:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             around.clear()
@@ -120,6 +121,12 @@ def consumer_of(frame: FrameType) -> tuple[FrameType, bool]:
         if code.co_name == "__next__":
             ready = True  # the end passes through an iterator to whoever loops over it
     return frame, ready
+
+
+def takes_by_next(consumer: FrameType) -> bool:
+    """Whether the script's own code asks for the item, other than by looping over it."""
+    operation = dis.opname[consumer.f_code.co_code[consumer.f_lasti]]
+    return operation.startswith(("CALL", "PRECALL")) and not is_machinery(consumer.f_globals)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 import sys
 import threading
@@ -36,6 +37,8 @@ class _SteeredIterator:
         # A generator may start over, or yield many items for each of its own.
         if remaining is not None and remaining > self._expected_remaining:
             remaining, self._expected_remaining = None, -1
+        if isinstance(self._iterator, itertools.islice) or remaining is not None:
+            loop.most_turns = remaining
         turns = loop.plan(remaining)
         if turns == LEAVE:
             raise StopIteration

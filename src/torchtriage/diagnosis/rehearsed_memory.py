@@ -1,0 +1,141 @@
+"""Whether a rehearsed job fits its cards: why not, or by how little."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchtriage.diagnosis import rehearsed_piles
+from torchtriage.diagnosis.budget import size
+from torchtriage.diagnosis.causes import CAUSES
+from torchtriage.diagnosis.findings import Confidence, Diagnosis, Finding, Verdict
+from torchtriage.diagnosis.rehearsed_picture import picture
+from torchtriage.evidence import Evidence, Shortage
+from torchtriage.evidence.memory import CardUse
+from torchtriage.evidence.training import TrainingLoop
+
+ERROR_SHARE = 0.06  # the most by which the reserved peak may differ from a real card's
+FULL_CARD_CAUSES = ("out-of-memory", "memory-fragmentation")
+_SMALLER_BATCH = (
+    "Use a smaller batch and accumulate gradients (same results, except with batch norm), or "
+    "torch.autocast (results change slightly)."
+)
+_LESS_FRAGMENTATION = (
+    "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. Results do not change.",
+    "Pad inputs to a few fixed sizes, or run the largest batch first.",
+)
+# The allocator rounds its segments up, so a full card always has a little that it cannot use.
+_LEAST_WASTED_SHARE = 0.04
+
+
+def account_of(shortage: Shortage) -> tuple[str, str, tuple[str, ...]]:
+    """The cause of a refused allocation, its summary, and the fixes that only it has."""
+    held, wanted = size(shortage.allocated_bytes), size(shortage.wanted_bytes)
+    card = f"GPU {shortage.device}'s {size(shortage.capacity_bytes)}"
+    cached = shortage.reserved_bytes - shortage.allocated_bytes
+    allowed = shortage.allowed_bytes
+    if shortage.fragmented and cached > _LEAST_WASTED_SHARE * (allowed or shortage.capacity_bytes):
+        summary = (
+            f"Tensors hold only {held} of {card}, but the {size(cached)} in PyTorch's cache is in "
+            f"pieces of at most {size(shortage.largest_cached_bytes)}, and {wanted} is needed."
+        )
+        return "memory-fragmentation", summary, _LESS_FRAGMENTATION
+    if allowed is not None and shortage.wanted_bytes <= shortage.free_bytes:
+        summary = (
+            f"The script's memory fraction allows {size(allowed)} of {card}. Tensors hold {held}, "
+            f"and the next needs {wanted}."
+        )
+        free = size(shortage.free_bytes)
+        return (
+            "out-of-memory",
+            summary,
+            (f"Raise set_per_process_memory_fraction: {free} is free.",),
+        )
+    others = f", other processes {size(shortage.others_bytes)}" if shortage.others_bytes else ""
+    summary = (
+        f"Of {card}, tensors hold {held}, CUDA itself {size(shortage.context_bytes)}{others}, "
+        f"and the next tensor needs {wanted}."
+    )
+    return "out-of-memory", summary, ()
+
+
+def with_memory(diagnosis: Diagnosis, evidence: Evidence, unbounded: Evidence | None) -> Diagnosis:
+    cards = evidence.all(CardUse)
+    wholes = unbounded.all(CardUse) if unbounded else cards
+    findings = diagnosis.findings
+    refused = bool(findings) and findings[0].cause in FULL_CARD_CAUSES
+    piled = next(filter(None, map(rehearsed_piles.fault, wholes)), None)
+    if piled and refused:
+        findings = (replace(piled, confidence=findings[0].confidence), *findings)
+    elif piled:
+        findings = (*findings, piled)
+    elif refused and unbounded:
+        summary = f"{findings[0].summary} {_whole_need(max(wholes, key=_fullness))}"
+        findings = (replace(findings[0], summary=summary), *findings[1:])
+    memory = []
+    for card, whole in zip(cards, wholes, strict=True):
+        overflows = whole.needed_bytes > whole.capacity_bytes or (refused and unbounded)
+        shown = picture(whole, whole.needed_bytes if overflows else None)
+        peaks = card.peak_allocated_bytes, card.peak_reserved_bytes
+        memory.append(
+            replace(
+                shown,
+                peak_allocated_bytes=peaks[0],
+                peak_reserved_bytes=peaks[1],
+                least_allocated_bytes=peaks[0] - card.guessed_bytes,
+            )
+        )
+    warnings = [warning for card in wholes for warning in rehearsed_piles.warnings(card)]
+    if not (refused or piled):
+        warnings += _margin(evidence)
+    notes = [note for card in wholes for note in rehearsed_piles.assumptions(card)]
+    return replace(
+        diagnosis,
+        verdict=Verdict.FAULT if findings else diagnosis.verdict,
+        headline=findings[0].summary if findings else diagnosis.headline,
+        findings=findings,
+        next_steps=() if piled else diagnosis.next_steps,
+        warnings=(
+            *{(it.cause, it.location, it.fixes): it for it in warnings}.values(),
+            *diagnosis.warnings,
+        ),
+        assumptions=tuple(
+            dict.fromkeys([*_range(max(cards, key=_fullness)), *notes, *diagnosis.assumptions])
+        ),
+        memory=tuple(memory),
+    )
+
+
+def _fullness(card: CardUse) -> float:
+    return card.needed_bytes / card.capacity_bytes
+
+
+def _whole_need(card: CardUse) -> str:
+    return f"The whole job needs {'at least ' * bool(card.doubts)}{size(card.needed_bytes)}."
+
+
+def _range(card: CardUse) -> Iterator[str]:
+    if card.guessed_bytes:
+        least = size(card.peak_allocated_bytes - card.guessed_bytes)
+        yield (
+            f"Some sizes were guessed, at their largest: tensors peak between {least} and "
+            f"{size(card.peak_allocated_bytes)} (--values computes them)."
+        )
+
+
+def _margin(evidence: Evidence) -> Iterator[Finding]:
+    card = max(evidence.all(CardUse), key=_fullness)
+    share = f"{size(card.needed_bytes)} of the {card.name}'s {size(card.capacity_bytes)}"
+    fills_by_design = any(loop.uses_batcher for loop in evidence.all(TrainingLoop))
+    if card.needed_bytes * (1 + ERROR_SHARE) > card.capacity_bytes and not fills_by_design:
+        summary = (
+            f"The job takes {share}. That margin is inside the rehearsal's own error of "
+            f"{ERROR_SHARE:.0%}, so a real card may run out."
+        )
+        yield _possible(summary, _SMALLER_BATCH)
+    if card.doubts:
+        summary = f"The peak, {share}, is a lower bound. {' '.join(card.doubts)}"
+        yield _possible(summary, "Rehearse again with a larger --time-budget, or --all-batches.")
+
+
+def _possible(summary: str, fix: str) -> Finding:
+    cause = CAUSES["out-of-memory"]
+    return Finding(cause.id, cause.title, Confidence.POSSIBLE, summary, None, (), (fix,))

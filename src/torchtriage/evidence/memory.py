@@ -1,0 +1,75 @@
+"""What a rehearsal saw of the cards' memory."""
+
+from dataclasses import dataclass
+
+from torchtriage.evidence import Observation, Quote
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Memory of one origin, at the peak."""
+
+    kind: str
+    module: str
+    file: str
+    line: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Moment:
+    allocated_bytes: int
+    reserved_bytes: int
+    rehearsed_step: int
+    real_step: int
+    phase: str
+
+
+@dataclass(frozen=True)
+class Pile:
+    """Memory that grew with each turn of a loop."""
+
+    name: str  # of what holds it; empty if that was not found
+    keeper: Quote  # the line that keeps it, or else the one that made it
+    loop: str
+    bytes_per_turn: float
+    steps_per_turn: float  # zero if the loop does not train
+    highest_bytes: int
+    fills_at_turn: int | None
+    fitted_without: bool  # the loop's first turn had room
+    keeps_graphs: bool
+    trains: bool  # it grows as training goes on
+    is_bounded: bool
+    is_projected: bool  # the card's figures include what skipped turns add to it
+    is_emptied: bool  # now and then, while training goes on
+
+
+@dataclass(frozen=True)
+class CardUse(Observation):
+    """The figures are those of the real, uncut run, so they may exceed the capacity."""
+
+    device: int
+    name: str
+    capacity_bytes: int
+    fp32_tflops: float | None
+    operations: int = 0
+    context_bytes: int = 0
+    peak_allocated_bytes: int = 0
+    peak_reserved_bytes: int = 0
+    guessed_bytes: int = 0  # of the peak, in tensors whose sizes were guessed
+    doubts: tuple[str, ...] = ()  # why the peak may be higher
+    steps: int = 0  # training batches, the skipped ones included
+    length_is_known: bool = True
+    full_at_step: int | None = None
+    holdings: tuple[Holding, ...] = ()
+    moments: tuple[Moment, ...] = ()
+    piles: tuple[Pile, ...] = ()
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.context_bytes + self.peak_reserved_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        """What the tensors leave free at their peak, if the cache wasted nothing."""
+        return self.capacity_bytes - self.context_bytes - self.peak_allocated_bytes

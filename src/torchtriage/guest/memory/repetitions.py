@@ -1,0 +1,252 @@
+"""Watches a loop's turns for memory that piles up, and carries it on through the skipped ones."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torchtriage.guest.memory import holders
+from torchtriage.guest.memory.ledger import Ledger, allocation_of
+from torchtriage.guest.memory.origins import Origin, Origins
+from torchtriage.guest.memory.piles import Pile, Rise, piles_of
+from torchtriage.virtual.memory import Memory
+
+_RISES_OF_A_STEP = 4  # in a row, before growth is taken for more than warm-up
+_RISES_OF_AN_EPOCH = 2
+
+Key = tuple[Ledger, Origin]
+
+
+class Books:
+    """What this process knows of its cards' memory."""
+
+    def __init__(self, cards: Sequence[Memory] = ()) -> None:
+        self.origins = Origins()
+        self.origins.after_backward = self._label_a_new_peak
+        self.ledgers = [Ledger(memory, self.origins, lambda: self.steps + 1) for memory in cards]
+        self.steps = 0  # training batches of the real run, so far
+        self.turns = 0  # of all loops
+        self.length_is_known = True
+        self.doubts: dict[str, str] = {}  # why the peak may be higher, by subject
+        self.piles: dict[Key, Pile] = {}
+        self.running: weakref.WeakSet[Repetition] = weakref.WeakSet()
+
+    def label(self) -> None:
+        """Tells the weights, their gradients and the optimizer's state from other tensors."""
+        for tensor, kind, module in self.origins.known_tensors():
+            if (allocation := allocation_of(tensor)) and allocation.note:
+                serial, (_, _, site) = allocation.note
+                allocation.note = serial, (kind, module, site)
+
+    def _label_a_new_peak(self) -> None:
+        if any(ledger.peak_is_new for ledger in self.ledgers):
+            self.label()
+            for ledger in self.ledgers:
+                ledger.peak_is_new = False
+
+
+@dataclass
+class _Mark:
+    """The state of things between two turns."""
+
+    position: int
+    steps: int
+    turns: int
+    backwards: int
+    graph_number: int
+    serials: list[int]
+    blocks: int
+    nbytes: int
+    counts: Counter[Key] = field(default_factory=Counter)
+    sizes: Counter[Key] = field(default_factory=Counter)
+
+
+class Repetition:
+    """One run of a loop, or one pass over a loader."""
+
+    def __init__(self, books: Books, place: str, joins_results: bool = False) -> None:
+        self._books, self._place = books, place
+        self._joins_results = joins_results  # a framework concatenates every turn's outputs
+        self._latest = self._mark(0)
+        self._rising: list[_Mark] = []
+        self._suspects: set[Key] = set()
+        self._rates: dict[Pile, float] = {}
+        self._is_known = any(pile.loop == place for pile in books.piles.values())
+        self._settled = False
+        self._trains = self._holds_loops = False
+        self._steps_per_turn = 0.0
+        self._older_than = self._latest.serials
+        self._highest = [0] * len(books.ledgers)  # in the turn that is running
+        self._turn_highest = self._first_highest = self._highest
+        books.running.add(self)
+
+    @property
+    def wants_more_turns(self) -> bool:
+        """Memory has grown, and only further turns can tell a pile from warm-up."""
+        return not self._settled and bool(self._rising) and not self._holds_loops
+
+    def end_turn(self, position: int) -> None:
+        books, before = self._books, self._latest
+        if [ledger.serial for ledger in books.ledgers] == before.serials:
+            return  # batches are being drawn ahead
+        turns = max(1, position - before.position)
+        if books.origins.backwards > before.backwards:
+            self._trains = True
+            books.steps += turns if books.steps == before.steps else 0
+        self._holds_loops |= books.turns > before.turns + 1
+        books.turns += 1
+        self._steps_per_turn = (books.steps - before.steps) / turns
+        self._note_highest(first=not before.position)
+        self._latest, self._older_than = self._mark(position), before.serials
+        grew = self._latest.blocks > before.blocks or self._latest.nbytes > before.nbytes
+        if self._settled:
+            self._note_heights()
+        elif grew if before.position else self._is_known or self._holds_loops:
+            self._look_for_piles()
+        else:
+            self._rising.clear()
+
+    def skip(self, turns: float | None) -> None:
+        """None if nothing tells how many turns the real run has."""
+        books, latest = self._books, self._latest
+        if turns is None:
+            books.length_is_known &= not (self._trains or self._rates)
+            return
+        for index, ledger in enumerate(books.ledgers):
+            rates = {pile: rate for pile, rate in self._rates.items() if pile.ledger is ledger}
+            added = {pile: self._carry_on(pile, rate, turns, index) for pile, rate in rates.items()}
+            # A tensor that is lengthened is there twice while it is copied.
+            copies = {pile: 2 if pile.swells else 1 for pile in rates if added[pile]}
+            if rate := sum(rates[pile] * count for pile, count in copies.items()):
+                highest = self._turn_highest[index]
+                until_full = max(0, math.floor((ledger.room - highest) / rate)) + 1
+                step = books.steps + math.ceil(until_full * self._steps_per_turn)
+                ledger.reach(highest + sum(added[pile] * n for pile, n in copies.items()), step)
+                for pile in rates if ledger.highest > ledger.room else ():
+                    pile.fills_at_turn = pile.fills_at_turn or latest.position + until_full
+        books.steps += round(turns * self._steps_per_turn)
+        self._latest = self._mark(latest.position + int(turns))
+        self._rising.clear()
+        self._note_heights()
+
+    def _mark(self, position: int) -> _Mark:
+        books = self._books
+        return _Mark(
+            position,
+            books.steps,
+            books.turns,
+            books.origins.backwards,
+            holders.graph_number(),
+            [ledger.serial for ledger in books.ledgers],
+            sum(ledger.count for ledger in books.ledgers),
+            sum(ledger.memory.allocated + ledger.unseen_bytes for ledger in books.ledgers),
+        )
+
+    def _note_highest(self, first: bool) -> None:
+        recent = [ledger.recent_highest for ledger in self._books.ledgers]
+        for ledger in self._books.ledgers:
+            ledger.recent_highest = 0
+        for other in self._books.running:
+            other._highest = list(map(max, other._highest, recent))
+        self._turn_highest, self._highest = self._highest, [0] * len(recent)
+        if first:
+            self._first_highest = self._turn_highest
+
+    def _look_for_piles(self) -> None:
+        mark, rising = self._latest, self._rising
+        self._books.label()
+        for ledger in self._books.ledgers:
+            for allocation, origin, nbytes in ledger.live():
+                mark.counts[ledger, origin] += 1
+                mark.sizes[ledger, origin] += nbytes - allocation.size + allocation.requested
+        risen = {
+            key
+            for key in (self._suspects if rising else ())
+            if mark.counts[key] > rising[-1].counts[key]
+            or mark.sizes[key] > rising[-1].sizes[key] > 0
+        }
+        if rising and not risen:
+            rising.clear()
+            return
+        self._suspects = risen or set(mark.counts)
+        rising.append(mark)
+        needed = _RISES_OF_AN_EPOCH if self._holds_loops else _RISES_OF_A_STEP
+        if risen and (len(rising) > needed or risen <= self._books.piles.keys()):
+            self._settle()
+
+    def _settle(self) -> None:
+        books, first, last = self._books, self._rising[0], self._rising[-1]
+        turns = last.position - first.position
+        self._settled = True
+        swelling = {key for key in self._suspects if last.counts[key] <= first.counts[key]}
+        rates = {}
+        for key in self._suspects:
+            # Blocks are whole multiples of 512 bytes, however little was asked for.
+            least = 512 * (last.counts[key] - first.counts[key])
+            rates[key] = max(last.sizes[key] - first.sizes[key], least, 1) / turns
+        for index, ledger in enumerate(books.ledgers):
+            new = {
+                key[1]: it
+                for key, it in rates.items()
+                if key[0] is ledger and key not in books.piles
+            }
+            swells = {origin for origin in new if (ledger, origin) in swelling}
+            numbers = (first.graph_number, self._rising[-2].graph_number)
+            rise = Rise(
+                ledger, self._place, last.position, new, swells, self._older_than[index], numbers
+            )
+            for pile in self._piles_of(rise) if new else ():
+                pile.bytes_per_turn = sum(new[origin] for origin in pile.origins)
+                pile.steps_per_turn = self._steps_per_turn
+                pile.fitted_without = self._first_highest[index] <= ledger.room
+                books.piles.update({(ledger, origin): pile for origin in pile.origins})
+                ledger.piled |= pile.origins
+        for key in rates.keys() & books.piles.keys():
+            pile = books.piles[key]
+            self._rates[pile] = self._rates.get(pile, 0) + rates[key]
+            pile.trains |= self._trains
+        for pile in self._rates:
+            self._carry_on(pile, 0, 0, books.ledgers.index(pile.ledger))
+        self._note_heights()
+
+    def _piles_of(self, rise: Rise) -> list[Pile]:
+        if not self._joins_results:
+            return piles_of(rise)
+        origin = max(rise.rates, key=rise.rates.__getitem__)
+        return [
+            Pile(
+                rise.ledger, "Trainer.evaluation_loop", origin[2], rise.loop, {origin}, swells=True
+            )
+        ]
+
+    def _carry_on(self, pile: Pile, rate: float, turns: float, index: int) -> int:
+        """Adds what so many turns would keep, and returns its bytes."""
+        ledger = pile.ledger
+        blocks = [(it, nbytes) for it, origin, nbytes in ledger.live() if origin in pile.origins]
+        old = [it for it, _ in blocks if it.note[0] <= self._older_than[index]]
+        if not (blocks if pile.swells else old) or not pile.name or math.isnan(pile.most_bytes):
+            return 0
+        # Outside training, the script's own tensor is really lengthened.
+        if pile.swells and not (self._trains or self._joins_results):
+            return 0
+        nbytes = int(max(0, min(rate * turns, pile.most_bytes - sum(n for _, n in blocks))))
+        anchor = max(blocks, key=lambda block: block[1])[0] if pile.swells else old[-1]
+        ledger.add_unseen(anchor, nbytes, functools.partial(_release, self._books, pile))
+        if pile.swells:
+            ledger.swelling[anchor.note[1]] = anchor
+        return nbytes
+
+    def _note_heights(self) -> None:
+        for pile in self._rates:
+            height = int(self._rates[pile] * self._latest.position)
+            pile.highest_bytes = max(pile.highest_bytes, int(min(height, pile.most_bytes)))
+
+
+def _release(books: Books, pile: Pile) -> None:
+    pile.used_by_backward |= books.origins.phase == "backward"
+    if pile.released_at_step is None and not pile.swells:
+        pile.released_at_step = books.steps

@@ -1,0 +1,42 @@
+"""What fills the fullest card at its peak, in three rows."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from torchtriage.diagnosis.budget import size
+from torchtriage.diagnosis.findings import Diagnosis
+from torchtriage.diagnosis.memory_picture import Share
+
+_MEMORY_CAUSES = ("out-of-memory", "memory-fragmentation", "memory-leak")
+_LEAST_SHARE = 0.01  # of the row
+_MARGIN = 13
+
+
+def peak_rows(diagnosis: Diagnosis, width: int) -> Iterator[str]:
+    """Left out under a fault of another kind, which ended the job before its peak."""
+    cards = [card for card in diagnosis.memory if card.peak]
+    if not cards or any(it.cause not in _MEMORY_CAUSES for it in diagnosis.findings[:1]):
+        return
+    card = max(cards, key=lambda it: it.peak_reserved_bytes / it.capacity_bytes)
+    assert card.peak
+    lines = [Share(os.path.basename(share.label), share.bytes) for share in card.peak.by_line]
+    title = f"GPU {card.device} peak" if len(cards) > 1 else "At the peak"
+    yield from _rows(title, card.peak.by_kind, width, most=3)
+    yield from _rows("By module", card.peak.by_module, width, most=1)
+    yield from _rows("By line", lines, width, most=1)
+
+
+def _rows(title: str, shares: Sequence[Share], width: int, most: int) -> Iterator[str]:
+    least = _LEAST_SHARE * sum(share.bytes for share in shares)
+    rows: list[str] = []
+    for share in shares:
+        item = f"{share.label} {size(share.bytes)}"
+        if share.bytes < least:
+            break
+        if rows and len(rows[-1]) + len(item) + 3 <= width:
+            rows[-1] += f", {item}"
+        elif len(rows) < most:
+            rows.append(f"  {'' if rows else title:{_MARGIN}}{item}")
+        else:
+            break
+    yield from rows
