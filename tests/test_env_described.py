@@ -11,6 +11,7 @@ from torchtriage.catalog.cards import all_cards, find_card
 from torchtriage.cli import main
 from torchtriage.diagnosis.environment.verdict import diagnose_environment
 from torchtriage.diagnosis.findings import Confidence, Verdict
+from torchtriage.evidence.machine import Surroundings
 from torchtriage.machine.described import describe_machine
 
 
@@ -107,12 +108,16 @@ def test_an_old_build_is_installed_with_the_numpy_that_it_can_use():
 
 def check_advice(cards, driver, torch):
     """Follows the first fix. False if there was no command to follow."""
-    findings = diagnose_environment(describe_machine(cards, driver, torch)).findings
+    machine = describe_machine(cards, driver, torch)
+    findings = diagnose_environment(machine).findings
     advice = findings[0].fixes[0] if findings else ""
     if not (build := re.search(r"torch==(\S+) .*/whl/(\w+)$", advice)):
         return False
-    new_driver = re.search(r"Install driver (\S+)", advice)
-    driver = new_driver[1] if new_driver else driver
+    if new_driver := re.search(r"Install driver (\S+)", advice):
+        # A bare branch would be read as Linux's, so a Windows machine gets a Windows number.
+        windows = machine.all(Surroundings)[0].system == "windows"
+        bare = new_driver[1].isdigit()
+        driver = f"{int(new_driver[1]) + 1}.10" if windows and bare else new_driver[1]
     after = diagnose_environment(describe_machine(cards, driver, "+".join(build.groups())))
     assert not after.findings, (cards, driver, torch, advice)
     assert {warning.cause for warning in after.warnings} <= {"mixed-gpus"}, advice

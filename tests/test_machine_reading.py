@@ -11,7 +11,7 @@ from torchtriage.evidence.machine import NO_LIBRARY, NO_MIG_INSTANCE, XidEvent
 from torchtriage.machine import this_machines_cards
 from torchtriage.machine.host import read_host
 from torchtriage.machine.nvml import Nvml
-from torchtriage.machine.visibility import order_is_certain, visible
+from torchtriage.machine.visibility import visible
 
 SLOW = Card("NVIDIA GeForce GTX 1070", (6, 1), 8192)
 FAST = Card("NVIDIA GeForce RTX 3090", (8, 6), 24576)
@@ -113,24 +113,23 @@ def test_mig_instances_stand_in_for_their_card(driver):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "order", "indices", "certain"),
+    ("wanted", "order", "indices"),
     [
-        (None, None, [1, 0], False),
-        (None, "PCI_BUS_ID", [0, 1], True),
-        ("0", None, [1], False),
-        ("1, 0", "PCI_BUS_ID", [1, 0], True),
-        ("0,7,1", "PCI_BUS_ID", [0], True),
-        (uuid(0)[:12], None, [0], True),
-        *((nothing, "PCI_BUS_ID", [], True) for nothing in ("", "-1", "0,0", "'0'", "2", "GPU-")),
+        (None, None, [1, 0]),
+        (None, "PCI_BUS_ID", [0, 1]),
+        ("0", None, [1]),
+        ("1, 0", "PCI_BUS_ID", [1, 0]),
+        ("0,7,1", "PCI_BUS_ID", [0]),
+        (uuid(0)[:12], None, [0]),
+        *((nothing, "PCI_BUS_ID", []) for nothing in ("", "-1", "0,0", "'0'", "2", "GPU-")),
     ],
 )
-def test_cudas_order_against_nvmls(driver, wanted, order, indices, certain):
+def test_cudas_order_against_nvmls(driver, wanted, order, indices):
     driver(SLOW, FAST)
     settings = {"CUDA_VISIBLE_DEVICES": wanted, "CUDA_DEVICE_ORDER": order}
     environment = {name: value for name, value in settings.items() if value is not None}
     gpus = Nvml().gpus
     assert [gpu.index for gpu in visible(gpus, environment)] == indices
-    assert order_is_certain(gpus, environment) == certain
 
 
 def test_this_machines_cards_keep_their_real_figures(driver, monkeypatch):

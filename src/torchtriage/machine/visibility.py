@@ -8,25 +8,15 @@ from torchtriage.evidence.machine import Gpu
 
 
 def visible(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
-    """`cuda:0` first. With unlike cards this is a guess, unless `order_is_certain`."""
+    """`cuda:0` first. Among unlike cards it is a guess: CUDA's rule for fastest is not public."""
     usable = [gpu for gpu in gpus if not gpu.problem]
     ordered = sorted(usable, key=lambda gpu: gpu.bus_id)
-    if not _by_bus(environment):
+    if environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         ordered.sort(key=_speed, reverse=True)
     if (wanted := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         ordered = _chosen(ordered, wanted)
     # A process gets one MIG instance, and then no whole card.
     return [gpu for gpu in ordered if gpu.mig][:1] or ordered
-
-
-def order_is_certain(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> bool:
-    """By default CUDA puts first the card that it thinks fastest, by a rule that is not public."""
-    by_uuid = environment.get("CUDA_VISIBLE_DEVICES", "").startswith(("GPU-", "MIG-"))
-    return by_uuid or _by_bus(environment) or len({gpu.name for gpu in gpus}) < 2
-
-
-def _by_bus(environment: Mapping[str, str]) -> bool:
-    return environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
 
 
 def _speed(gpu: Gpu) -> tuple[tuple[int, ...], float]:
