@@ -25,7 +25,7 @@ from torchtriage.catalog.cards import variants_of
 
 HERE = Path(__file__).resolve().parent
 EXAMPLES, MODELS = HERE.parent / "examples", HERE / "calibrate_models.py"
-# The batches are small enough for a card of 8 GB.
+# The batches are small: all fit a card of 8 GB but Sei, whose weights and state alone do not.
 PROGRAMS = {
     "sei": [EXAMPLES / "sei.py", "--batch-size=2", "--workers=0"],
     "cifar": [EXAMPLES / "cifar.py"],

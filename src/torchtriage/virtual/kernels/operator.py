@@ -61,6 +61,16 @@ def operator_named(qualified_name: str) -> Operator:
     return Operator(qualified_name)
 
 
+def has_kernel(qualified_name: str, key: str) -> bool:
+    """Whether an operator of ATen came with a kernel for the dispatch key."""
+    return qualified_name in _registered(key)
+
+
+@cache
+def _registered(key: str) -> frozenset[str]:
+    return frozenset(torch._C._dispatch_get_registrations_for_dispatch_key(key))
+
+
 class Call:
     def __init__(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.operator = operator
