@@ -22,7 +22,7 @@ _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 class Block:
     """The memory behind one storage."""
 
-    __slots__ = ("address", "allocation", "contents", "holds_weight", "nbytes", "sized_by_guess")
+    __slots__ = ("address", "allocation", "contents", "guessed", "holds_weight", "nbytes")
 
     def __init__(
         self, address: int, nbytes: int, contents: Contents, allocation: Allocation | None = None
@@ -32,7 +32,17 @@ class Block:
         self.nbytes = nbytes
         self.contents = contents
         self.holds_weight = False
-        self.sized_by_guess = False
+        self.guessed = False
+
+    @property
+    def sized_by_guess(self) -> bool:
+        return self.guessed
+
+    @sized_by_guess.setter
+    def sized_by_guess(self, guessed: bool) -> None:
+        self.guessed = guessed
+        if self.allocation:
+            self.allocation.guessed = guessed
 
 
 # Shared by all machines, because a tensor can outlive the machine that made it.

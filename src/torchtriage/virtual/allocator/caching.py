@@ -22,15 +22,8 @@ class Allocation:
     """One block in use. As a context manager, it is released on leaving."""
 
     __slots__ = (
-        "address",
-        "guessed",
-        "label",
-        "note",
-        "owner",
-        "requested",
-        "shared",
-        "size",
-        "span",
+        *("address", "guessed", "label", "note", "owner"),
+        *("requested", "shared", "size", "span"),
     )
 
     def __init__(self, owner: Allocator, span: Span, requested: int, label: str) -> None:
@@ -41,7 +34,7 @@ class Allocation:
         self.requested = requested
         self.label = label  # empty for a tensor's storage
         self.note: Any = None  # the watcher's own
-        self.guessed = False  # its size was guessed; known once it has been released
+        self.guessed = False  # its size rests on a guess
         self.shared = False  # with another stream
 
     @property

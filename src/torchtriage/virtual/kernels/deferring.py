@@ -32,7 +32,7 @@ _SUMMARY_BYTES = 1 << 8
 _BEARABLE, _PROHIBITIVE = Cost.BEARABLE, Cost.PROHIBITIVE
 _seed_of, _is_exact = attrgetter("contents.seed"), attrgetter("contents.exact")
 _offset_of = torch.Tensor.storage_offset
-_sized_by_guess = attrgetter("sized_by_guess")
+_sized_by_guess = attrgetter("guessed")
 _C: Any = torch._C
 
 
