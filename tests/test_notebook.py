@@ -78,7 +78,7 @@ def test_a_dead_context_is_found_behind_another_wording(run):
     assert "Restart" not in run("raise RuntimeError('cuDNN error: CUDNN_STATUS_MAPPING_ERROR')")
 
 
-def test_memory_lists_its_holders_and_its_advice_frees_them(kernel, run):
+def test_memory_lists_its_holders_and_free_drops_the_hidden_ones(kernel, run):
     run(
         "def gib(n): return torch.empty(n * 2**28, device='cuda')\n"
         "box = {'kept': [gib(1)]}\n"
@@ -96,10 +96,4 @@ def test_memory_lists_its_holders_and_its_advice_frees_them(kernel, run):
     assert "4.00 GiB 4.00 GiB loss (Tensor)" in listing
     assert "1.00 GiB 0 bytes box (dict)" in listing
     assert "1.00 GiB 0 bytes view (Tensor)" in listing
-    for advice in (
-        "%reset -f out",
-        "import sys, traceback; traceback.clear_frames(sys.last_traceback)",
-    ):
-        assert advice in listing
-        run(advice)
-    assert run("del loss\nprint(torch.cuda.memory_allocated() >> 30)") == "1"
+    assert "Tesla T4: tensors 1.00 GiB, reserved 1.00 GiB" in run("del loss\n%triage free")

@@ -7,7 +7,9 @@ from torchtriage.notebook import failures
 from torchtriage.report import terminal
 
 _WIDTH = 100
-_USAGE = "%triage memory    lists the variables, outputs and traceback that hold GPU memory"
+_USAGE = """\
+%triage memory    lists the variables, stored outputs and traceback that hold GPU memory
+%triage free      drops the stored outputs and the traceback, and empties PyTorch's cache"""
 
 
 def load(shell: Any) -> None:
@@ -28,11 +30,13 @@ def _after_cell(result: Any) -> None:
 
 def _triage(shell: Any, line: str) -> None:
     torch = sys.modules.get("torch")
-    if line.strip() != "memory":
+    if line.strip() not in ("memory", "free"):
         print(_USAGE)
     elif not (torch and torch.cuda.is_initialized()):
         print("This kernel has not used a GPU. `!nvidia-smi` lists the processes that do.")
     else:
         from torchtriage.notebook import holders
 
+        if line.strip() == "free":
+            holders.free(shell)
         print(holders.describe(shell))

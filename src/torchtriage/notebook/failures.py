@@ -26,7 +26,7 @@ _RESTART_NOW = (
 _RESTART_AFTERWARDS = "Then restart the kernel: it keeps the PyTorch and driver that it has loaded."
 _FREE_FIRST = (
     "The kernel need not be restarted, but this traceback keeps the cell's tensors alive. "
-    "`%triage memory` lists what holds the card, and how to free it."
+    "`%triage memory` lists what holds the card, and `%triage free` drops the traceback."
 )
 _OF_THE_INSTALL = {
     cause.id

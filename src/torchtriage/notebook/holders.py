@@ -1,7 +1,7 @@
-"""`%triage memory`: which of a kernel's names keep GPU memory alive."""
+"""Which of a kernel's names keep GPU memory alive, and how the hidden ones let go."""
 
+import contextlib
 import gc
-import re
 import sys
 import traceback
 from collections import Counter
@@ -20,8 +20,10 @@ Storages = dict[tuple[int, int], int]
 
 _MAX_OBJECTS = 500_000  # looked at under one name
 _MAX_ROWS = 20
-_TRACEBACK = "the last traceback"
-_HISTORY_NAME = re.compile(r"_{1,3}|_\d+|_oh|Out")
+_ADVICE = (
+    "\nMemory is freed when all its holders have let go: `del` the names that you do not need.\n"
+    "Then `%triage free` drops the stored outputs and the traceback, and empties the cache."
+)
 
 
 def describe(shell: Any) -> str:
@@ -42,7 +44,20 @@ def describe(shell: Any) -> str:
     allocated = sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
     if (rest := allocated - sum(named.values())) >= MIB:
         lines.append(f"{size(rest)} is under no name: workspaces, imported modules, or garbage.")
-    return "\n".join([*lines, *_advice(list(held))])
+    return "\n".join([*lines, _ADVICE] if held else lines)
+
+
+def free(shell: Any) -> None:
+    shell.displayhook.flush()
+    # IPython keeps a second reference to the latest outputs, which `%reset out` leaves too.
+    for name in ("_", "__", "___"):
+        shell.user_ns_hidden.pop(name, None)
+    for frame in _failed_frames():
+        with contextlib.suppress(RuntimeError):  # it is still running
+            frame.clear()
+            frame.f_locals  # noqa: B018 (before Python 3.13 this is a copy, which reading renews)
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _card(device: int) -> str:
@@ -54,27 +69,23 @@ def _card(device: int) -> str:
     )
 
 
-def _advice(names: list[str]) -> Iterator[str]:
-    if not names:
-        return
-    yield "\nMemory is freed when all its holders have let go:"
-    yield "  del NAME"
-    if any(name.startswith("Out[") for name in names):
-        yield "  %reset -f out"
-    if _TRACEBACK in names:
-        yield "  import sys, traceback; traceback.clear_frames(sys.last_traceback)"
-    yield "  import gc, torch; gc.collect(); torch.cuda.empty_cache()"
-
-
 def _roots(shell: Any) -> Iterator[tuple[str, object]]:
     for name, value in list(shell.user_ns.items()):
         is_ipythons = name in shell.user_ns_hidden and shell.user_ns_hidden[name] is value
-        if not (is_ipythons or _HISTORY_NAME.fullmatch(name)):
+        if not is_ipythons:
             yield f"{name} ({type(value).__name__})", value
     for count, output in list(shell.user_ns.get("_oh", {}).items()):
         yield f"Out[{count}] ({type(output).__name__})", output
-    frames = traceback.walk_tb(getattr(sys, "last_traceback", None))
-    yield _TRACEBACK, [part for frame, _ in frames for part in gc.get_referents(frame)]
+    yield "the last traceback", gc.get_referents(*_failed_frames())
+
+
+def _failed_frames() -> Iterator[FrameType]:
+    errors: list[BaseException] = []
+    error = getattr(sys, "last_value", None)
+    while error is not None and error not in errors:
+        errors.append(error)
+        yield from (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        error = error.__cause__ or error.__context__
 
 
 def _storages(root: object, fences: set[int]) -> Storages:

@@ -15,7 +15,7 @@ from torchtriage.diagnosis.findings import (
 )
 from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.evidence import Quote
-from torchtriage.report import terminal_fit
+from torchtriage.report import terminal_fit, terminal_memory
 from torchtriage.report.terminal_environment import environment_table
 
 _BAR_CELLS = 20
@@ -53,6 +53,7 @@ def render(diagnosis: Diagnosis, width: int, colour: bool) -> str:
     page = _Page(width, colour, diagnosis)
     sections = (
         page.cause() if diagnosis.findings else page.no_cause(),
+        map(printable, terminal_memory.peak_rows(diagnosis, width)),
         terminal_fit.batch_search(diagnosis, width),
         page.exclusions(),
         page.other_errors(),
@@ -175,11 +176,12 @@ class _Page:
         def cells(amount: int) -> int:
             return min(_BAR_CELLS, round(_BAR_CELLS * amount / card.capacity_bytes))
 
-        bar = ("█" * cells(card.peak_allocated_bytes)).ljust(cells(card.peak_reserved_bytes), "▒")
+        whole = card.peak_reserved_bytes + (card.context_bytes or 0)
+        bar = ("█" * cells(card.peak_allocated_bytes)).ljust(cells(whole), "▒")
         cached = card.peak_reserved_bytes - card.peak_allocated_bytes
         tensors = size(card.peak_allocated_bytes)
         if card.outside_bytes is None:
-            figures = f"{card.gpu}: tensors peak at {tensors} of {size(card.capacity_bytes)}"
+            figures = f"{card.gpu}: {size(whole)} of {size(card.capacity_bytes)}, tensors {tensors}"
         else:
             figures = f"tensors {tensors}, cache {size(cached)}, outside {size(card.outside_bytes)}"
         return f"  GPU {card.device} {bar.ljust(_BAR_CELLS, '░')} {figures}"
