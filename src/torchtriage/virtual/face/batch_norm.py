@@ -45,9 +45,10 @@ def _batch_norm(
             )
             operands = {"input": input, "weight": weight}
             refuse(machine, "cudnn_batch_norm", operands, message, "dtype-mismatch")
-        input = input.contiguous(memory_format=suggest_memory_format(input))
+        if not input.is_contiguous():
+            input = input.contiguous(memory_format=suggest_memory_format(input))
         if not machine.values:  # cuDNN has no CPU kernel, and the native one saves the same tensors
-            return cast(Tensor, aten.cudnn_batch_norm(input, *arguments)[0])
+            return cast(Tensor, aten.cudnn_batch_norm.default(input, *arguments)[0])
     # This also raises torch's own errors for sizes that do not fit.
     return cast(Tensor, aten._batch_norm_impl_index(input, *arguments, False)[0])
 

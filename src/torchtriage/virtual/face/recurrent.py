@@ -5,16 +5,16 @@ from __future__ import annotations
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from torchtriage.virtual import abi
+from torchtriage.virtual.face import cudnn_rnn
 from torchtriage.virtual.face.build import RNNMode
 from torchtriage.virtual.face.operators import ABOVE_AUTOGRAD, override, refuse, scalar_type
 from torchtriage.virtual.face.replacing import constant
-from torchtriage.virtual.storage import block_of
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LONGEST_SEQUENCE = 65_535
-_GATES = {RNNMode.lstm: 4, RNNMode.gru: 3}
 
 
 @dataclass(frozen=True)
@@ -61,12 +60,7 @@ def install(machine: Machine) -> None:
         layers[f"aten::{mode.name}.input"] = partial(_padded, machine, mode)
         layers[f"aten::{mode.name}.data"] = partial(_packed, machine, mode)
     override(machine, layers, ABOVE_AUTOGRAD)
-    kernels = {
-        "aten::_cudnn_rnn": partial(_forward, machine),
-        "aten::_cudnn_rnn_backward": partial(_backward, machine),
-        "aten::_cudnn_rnn_flatten_weight": _flatten,
-    }
-    override(machine, kernels)  # type: ignore[arg-type]
+    cudnn_rnn.install(machine)
     machine.patch(torch, "_use_cudnn_rnn_flatten_weight", constant(True))
 
 
@@ -137,7 +131,7 @@ def _computed(machine: Machine, call: _Call) -> tuple[Tensor, ...]:
     if not call.train:
         for output in outputs:
             if output.requires_grad:
-                output.register_hook(lambda gradient: _refuse_backward(machine, input))
+                output.register_hook(lambda gradient: cudnn_rnn.refuse_backward(machine, input))
     return outputs
 
 
@@ -179,70 +173,3 @@ def _check_for_cudnn(machine: Machine, call: _Call) -> None:
         )
         fix = f"cuDNN takes at most {_LONGEST_SEQUENCE:,} steps, not {steps:,}: split the sequence."
         refuse(machine, call.mode.name, {"input": call.input}, message, "size-limit", fix)
-
-
-def _forward(
-    machine: Machine,
-    input: Tensor,
-    weights: list[Tensor],
-    weights_per_layer: int,
-    flat_weights: Tensor | None,
-    hx: Tensor,
-    cx: Tensor | None,
-    mode: int,
-    hidden_size: int,
-    projection_size: int,
-    layers: int,
-    batch_first: bool,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_sizes: list[int],
-    dropout_state: Tensor | None,
-) -> tuple[Tensor, ...]:
-    transposed = batch_first and not batch_sizes  # cuDNN always works time first
-    positions = (input.transpose(0, 1) if transposed else input).shape[:-1]
-    output = _unknown(machine, input, *positions, hx.size(2) * (1 + bidirectional))
-    # cuDNN keeps at least each gate and the state, for each position of each layer.
-    kept = positions.numel() * len(hx) * hidden_size * (_GATES.get(RNNMode(mode), 1) + 1)
-    return (
-        output.transpose_(0, 1) if transposed else output,
-        _unknown(machine, hx, *hx.shape),
-        hx.new_empty(0) if cx is None else _unknown(machine, cx, *cx.shape),
-        input.new_empty(kept * input.itemsize if train else 0, dtype=torch.uint8),
-        hx.new_empty(0),
-    )
-
-
-def _backward(machine: Machine, input: Tensor, weights: list[Tensor], *rest: Any) -> Any:
-    hx, cx, train = rest[2], rest[3], rest[14]
-    if not train:
-        _refuse_backward(machine, input)
-    states = (
-        None if state is None else _unknown(machine, state, *state.shape) for state in (hx, cx)
-    )
-    return (
-        _unknown(machine, input, *input.shape),
-        *states,
-        [_unknown(machine, w, *w.shape) for w in weights],
-    )
-
-
-def _unknown(machine: Machine, like: Tensor, *shape: int) -> Tensor:
-    tensor = like.new_empty(shape)
-    machine.set_values(tensor, None)
-    block_of(tensor).sized_by_guess = block_of(like).sized_by_guess
-    return tensor
-
-
-def _refuse_backward(machine: Machine, input: Tensor) -> NoReturn:
-    message = "cudnn RNN backward can only be called in training mode"
-    fix = "Call .train() on the RNN before the forward pass whose gradients you need."
-    refuse(machine, "_cudnn_rnn_backward", {"input": input}, message, "autograd-misuse", fix)
-
-
-def _flatten(weights: list[Tensor], *description: object) -> Tensor:
-    flat = torch.cat([weight.flatten() for weight in weights])
-    for weight, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
-        weight.data = part.view(weight.shape)
-    return flat

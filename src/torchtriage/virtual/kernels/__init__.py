@@ -10,6 +10,7 @@ import torch
 
 from torchtriage.virtual import abi
 from torchtriage.virtual.kernels import foreach, masking, metadata, sparse, transfer, verdicts
+from torchtriage.virtual.kernels.operator import has_kernel
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
@@ -27,7 +28,6 @@ _TAKEN_WHOLE = {
 # Their CUDA kernels are only faster forms of their composite ones, which a CPU build uses.
 _TAKEN_APART = ("_chunk_cat", "_chunk_cat.out", "split_with_sizes_copy.out")
 _NOT_MODELLED = {"NestedTensor": "nested CUDA tensors", "Quantized": "quantized CUDA tensors"}
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 def install(machine: Machine) -> None:
@@ -45,7 +45,7 @@ def install(machine: Machine) -> None:
         if name[6:] in special or _needs_kernel(name):
             machine.register(name, special.get(name[6:]))
         for kind, what in _NOT_MODELLED.items():
-            if _has_kernel(name, f"{kind}CPU") or _has_kernel(name, f"{kind}CUDA"):
+            if has_kernel(name, f"{kind}CPU") or has_kernel(name, f"{kind}CUDA"):
                 limit = functools.partial(_reach_limit, machine, what)
                 machine.register(name, limit, (f"{kind}CUDA",))
     sparse.install(machine, operators)
@@ -58,13 +58,13 @@ def install(machine: Machine) -> None:
 
 
 def _needs_kernel(name: str) -> bool:
-    if name[6:] in _TAKEN_WHOLE or _has_kernel(name, "CPU") or _has_kernel(name, "CUDA"):
+    if name[6:] in _TAKEN_WHOLE or has_kernel(name, "CPU") or has_kernel(name, "CUDA"):
         return True
-    if _has_kernel(name, "CompositeImplicitAutograd"):
+    if has_kernel(name, "CompositeImplicitAutograd"):
         return False
     return not (
-        _has_kernel(name, "CompositeExplicitAutograd")
-        or _has_kernel(name, "CompositeExplicitAutogradNonFunctional")
+        has_kernel(name, "CompositeExplicitAutograd")
+        or has_kernel(name, "CompositeExplicitAutogradNonFunctional")
     )
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtriage.virtual.kernels.generic import GenericKernel
-from torchtriage.virtual.kernels.operator import operator_named
+from torchtriage.virtual.kernels.operator import has_kernel, operator_named
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
@@ -21,8 +21,7 @@ def kernels(machine: Machine, operators: list[str]) -> dict[str, Callable[..., A
     return {
         name.removeprefix("aten::"): partial(_run, name, GenericKernel(machine, name))
         for name in operators
-        if name.startswith("aten::_foreach_")
-        and torch._C._dispatch_has_kernel_for_dispatch_key(name, _ONE_BY_ONE)
+        if name.startswith("aten::_foreach_") and has_kernel(name, _ONE_BY_ONE.name)
     }
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtriage.virtual.kernels import metadata, placement
-from torchtriage.virtual.kernels.operator import Call, operator_named
+from torchtriage.virtual.kernels.operator import Call, has_kernel, operator_named
 from torchtriage.virtual.kernels.refusing import Objection, refuse
 from torchtriage.virtual.layout import Layout
 from torchtriage.virtual.storage import block_of
@@ -57,17 +57,16 @@ _LARGEST_UPDATED_ELEMENTS = 1 << 20
 
 
 def install(machine: Machine, operators: list[str]) -> None:
-    has = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in operators:
         base = name.removeprefix("aten::").partition(".")[0]
         for layout in ("Sparse", "SparseCsr"):
-            if has(name, f"{layout}CPU") or has(name, f"{layout}CUDA"):
+            if has_kernel(name, f"{layout}CPU") or has_kernel(name, f"{layout}CUDA"):
                 if base in _STRUCTURAL:
                     kernel = partial(_as_on_cpu, f"{layout}CPU", name)
                 else:
                     kernel = partial(_compute, machine, name)
                 machine.register(name, kernel, (f"{layout}CUDA",))
-        if base.startswith("_to_sparse") and has(name, "CPU"):
+        if base.startswith("_to_sparse") and has_kernel(name, "CPU"):
             machine.register(name, partial(_compute, machine, name))
 
 

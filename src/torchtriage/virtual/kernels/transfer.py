@@ -70,6 +70,8 @@ class _Transfer:
             if target.is_meta or (not target.numel() and source.size() == target.size()):
                 return target
             self._check(target, source)
+            if target.is_cuda != source.is_cuda:
+                self._stage(target, source, non_blocking)
             if not target.is_cuda:
                 self._download(target, source)
                 return target
@@ -87,6 +89,7 @@ class _Transfer:
     def item(self, tensor: torch.Tensor) -> Any:
         machine = self._machine
         machine.initialize()
+        machine.synchronize()
         with unobserved():
             values, exact = access.read(machine, tensor)
             number = values.item()
@@ -123,6 +126,17 @@ class _Transfer:
                 )
         refuse(self._machine, Call(operator_named("aten::copy_"), (target, source), {}), objection)
 
+    def _stage(self, target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
+        """Only dense bytes cross the bus, and a copy that does not block casts on the card."""
+        on_card, on_host = (target, source) if target.is_cuda else (source, target)
+        if non_blocking and target.dtype != source.dtype:
+            nbytes = target.numel() * on_host.element_size()
+        elif on_card.is_contiguous() or on_card.stride() == on_host.stride():
+            return
+        else:
+            nbytes = on_card.nbytes
+        self._machine.scratch(nbytes, on_card.get_device()).release()
+
     def _upload(self, target: torch.Tensor, source: torch.Tensor) -> None:
         machine = self._machine
         machine.memory_of(target.get_device()).operations += 1
@@ -141,6 +155,7 @@ class _Transfer:
         return target.dtype in _INDEX_DTYPES or kept + nbytes <= _MOST_KEPT_BYTES
 
     def _download(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        self._machine.synchronize()
         block = block_of(source)
         unknown_weight = block.holds_weight and not (block.contents.exact or self._machine.values)
         if unknown_weight and target.nbytes > _LARGEST_KEPT_WEIGHT_BYTES and target.is_contiguous():

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
 import torch.cuda.nccl
 from torch import Tensor
+from torch._utils import (
+    _flatten_dense_tensors,
+    _reorder_tensors_as,
+    _take_tensors,
+    _unflatten_dense_tensors,
+)
 
 from torchtriage.virtual.listener import Refusal
 from torchtriage.virtual.parallel.pieces import sized_by_guess
@@ -22,8 +29,9 @@ def install(machine: Machine) -> None:
         machine.patch(torch._C, f"_{name}", getattr(copies, name))
         machine.patch(torch._C, f"_{name}_out", getattr(copies, f"{name}_out"))
     machine.patch(torch._C, "_broadcast_coalesced", copies.broadcast_coalesced)
-    # Gradients are then summed by plain additions.
     machine.patch(torch.cuda.nccl, "is_available", lambda tensors: False)
+    nccl = SimpleNamespace(is_available=lambda parts: not parts[0].is_sparse, reduce=copies.reduce)
+    machine.patch(torch.nn.parallel.comm, "nccl", nccl)
 
 
 def _device(index: int | None) -> torch.device:
@@ -45,8 +53,25 @@ class _Copies:
     ) -> list[list[Tensor]]:
         if any(tensor.get_device() != devices[0] for tensor in tensors):
             self._refuse(f"All tensors must be on devices[0]: {devices[0]}", "device-mismatch")
-        others = [[t.detach().to(_device(device)) for t in tensors] for device in devices[1:]]
-        return [list(tensors), *others]
+        others: list[list[Tensor]] = [[] for _ in devices[1:]]
+        for chunk in _take_tensors([tensor.detach() for tensor in tensors], buffer_size):
+            flat = chunk[0] if chunk[0].is_sparse else _flatten_dense_tensors(chunk)
+            for copies, device in zip(others, devices[1:], strict=True):
+                if flat.is_sparse:
+                    copies += [tensor.to(_device(device)) for tensor in chunk]
+                else:  # `data` gives each view a version of its own
+                    views = _unflatten_dense_tensors(flat.to(_device(device)), chunk)
+                    copies += [view.data for view in views]
+            del flat
+        return [list(tensors), *[list(_reorder_tensors_as(copies, tensors)) for copies in others]]
+
+    def reduce(self, inputs: Sequence[Tensor], output: Tensor, root: int) -> None:
+        """NCCL's sum, which copies nothing to the root's card first."""
+        machine = self._machine
+        if not machine.values:
+            return machine.set_values(output, None)
+        values, known = zip(*map(machine.read_values, inputs), strict=True)
+        return machine.set_values(output, torch.stack(values).sum(0), all(known))
 
     def scatter(
         self,

@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torchtriage.virtual.kernels.scratch.engines import Convolution, workspace_sizes
+from torchtriage.virtual.kernels.scratch.engines import Convolution, workspace_bytes
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
 
-_LABEL = "cudnn-workspace"
 # The workspace of the engine that last ran each convolution.
-chosen: dict[tuple[object, ...], int] = {}
+chosen: dict[tuple[str, int, bool], int] = {}
 
 
 class Choice:
@@ -22,37 +21,30 @@ class Choice:
         self._key = repr(problem)  # a string keeps its hash
 
     def run(self, machine: Machine, device: int) -> None:
-        """Never fails: some engine needs no workspace."""
-        settings = _allows_tf32(), _is_deterministic()
-        key = self._key, device, settings
-        if key in chosen and _fits(machine, device, chosen[key]):
-            return
-        memory = machine.memory_of(device)
-        memory.load("cudnn")
-        sizes = workspace_sizes(self._problem, *settings)
-        if torch._C._get_cudnn_benchmark():
-            # They are all timed in one workspace. The heuristic's favourite is taken to win.
-            available = memory.largest_available()
-            sizes = [nbytes for nbytes in sizes if nbytes <= available]
-            trial = max(sizes, default=0)
-            while not _fits(machine, device, trial):
-                trial //= 2
-            sizes = [nbytes for nbytes in sizes if nbytes <= trial]
-            if torch._C._cuda_get_conv_benchmark_empty_cache():
-                memory.empty_cache()
-        chosen[key] = next((nbytes for nbytes in sizes if _fits(machine, device, nbytes)), 0)
+        """Never fails: on a full card, an engine that needs no workspace takes over for good."""
+        allow_tf32 = torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+        key = self._key, device, allow_tf32
+        if key not in chosen:
+            machine.memory_of(device).load("cudnn")
+            chosen[key] = workspace_bytes(self._problem, allow_tf32)
+            if torch._C._get_cudnn_benchmark():
+                chosen[key] = _try_out(machine, device, chosen[key])
+        chosen[key] = _use(machine, device, chosen[key])
 
 
-def _fits(machine: Machine, device: int, nbytes: int) -> bool:
-    workspace = machine.try_scratch(nbytes, device, _LABEL) if nbytes else None
-    if workspace is not None:
-        workspace.release()
-    return workspace is not None or not nbytes
+def _try_out(machine: Machine, device: int, nbytes: int) -> int:
+    """Benchmark mode times the engines that fit. The favourite is taken to win."""
+    memory = machine.memory_of(device)
+    nbytes = _use(machine, device, nbytes) if nbytes <= memory.largest_available() else 0
+    if torch._C._cuda_get_conv_benchmark_empty_cache():
+        memory.empty_cache()
+    return nbytes
 
 
-def _allows_tf32() -> bool:
-    return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
-
-
-def _is_deterministic() -> bool:
-    return torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
+def _use(machine: Machine, device: int, nbytes: int) -> int:
+    """Returns the size that could be had: all, or nothing."""
+    workspace = machine.try_scratch(nbytes, device, "cudnn-workspace") if nbytes else None
+    if workspace is None:
+        return 0
+    workspace.release()
+    return nbytes
