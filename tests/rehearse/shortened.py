@@ -114,7 +114,7 @@ def _rehearse(folder: str, budget: float, settings: dict) -> int:
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     atexit._clear()
     deadline = time.time() + budget
-    from torchtriage.guest.memory.repetitions import Books
+    from torchtriage.guest.memory.books import Books
 
     planned = Settings(folder, folder, deadline=deadline, **settings)
     shortening.install(planned, Records(folder), Books())

@@ -205,6 +205,27 @@ def test_padded_batches_include_the_longest_sample(rehearse, workers):
     assert outcome.said == [[[4, 900], [1, 8]]]
 
 
+@pytest.mark.parametrize(
+    ("dataset", "place"),
+    [("samples", 1), ("samples", 333), ("Stream()", 333)],
+    ids=["in the first batch", "among batches that are alike", "in a stream"],
+)
+def test_the_longest_sample_runs_with_the_optimizers_state_and_gradients(rehearse, dataset, place):
+    outcome = rehearse(f"""
+        samples = [torch.ones(900 if i == {place} else 5, 1) for i in range(501)]
+        class Stream(IterableDataset):
+            def __iter__(self): return iter(samples)
+        pad = lambda batch: nn.utils.rnn.pad_sequence(batch, batch_first=True)
+        optimizer, updates = make_optimizer(), 0
+        for i, x in enumerate(DataLoader({dataset}, batch_size=4, collate_fn=pad)):
+            if x.shape[1] == 900 and updates: say(model.weight.grad is not None)
+            train(x)
+            if i % 4 == 3: optimizer.step(); optimizer.zero_grad(); updates += 1
+        say(i, len(x))
+    """)
+    assert outcome.said == [True, [125, 1]]
+
+
 def test_all_batches_goes_through_the_data_with_a_bar(rehearse):
     script = "for x in DataLoader(Numbers(400), batch_size=2): train(x)\nsay(Numbers.loaded)"
     outcome = rehearse(script, all_batches=True)

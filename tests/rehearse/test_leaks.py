@@ -1,29 +1,15 @@
 """What piles up is found at the line that keeps it. What only looks like a leak is not."""
 
-import json
 import re
 import textwrap
 
+import memory_jobs
 import pytest
-
-from torchtriage import cli
+from memory_jobs import MIB
 
 pytestmark = pytest.mark.one_build
+rehearse = memory_jobs.rehearse
 
-MIB = 2**20
-# `out` takes 4 MiB, and its graph keeps as much again. About 3,650 of those fill a T4.
-PRELUDE = """\
-import collections, itertools, torch
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
-model = nn.Sequential(nn.Linear(1, 4096), nn.Tanh(), nn.Linear(4096, 1), nn.Linear(1, 4096)).cuda()
-optimizer = torch.optim.Adam(model.parameters())
-def loader(batches): return DataLoader(TensorDataset(torch.zeros(1, 1).expand(256 * batches, 1)), 256)
-def update(loss, **keywords):
-    optimizer.zero_grad()
-    loss.backward(**keywords)
-    optimizer.step()
-"""
 LOOP = """
 {before}
 for epoch in range({epochs}):
@@ -38,20 +24,6 @@ for epoch in range({epochs}):
 def loop(each_step, before="kept = []", each_epoch="", epochs=2, batches=3000):
     each_step = textwrap.indent(each_step, " " * 8)
     return LOOP.format(**locals())
-
-
-@pytest.fixture
-def rehearse(tmp_path, warm_python, monkeypatch):
-    def run(script, *flags):
-        monkeypatch.chdir(tmp_path)
-        text = PRELUDE + textwrap.dedent(script)
-        (tmp_path / "job.py").write_text(text)
-        cli.main(["rehearse", "--gpu=t4", "--json=report.json", *flags, warm_python, "job.py"])
-        report = json.loads((tmp_path / "report.json").read_text())
-        marked = [n for n, line in enumerate(text.splitlines(), 1) if line.endswith("# keeps")]
-        return report, marked[0] if marked else None
-
-    return run
 
 
 def number_after(words, text):
@@ -80,6 +52,11 @@ LEAKS = {
         "kept = torch.cat([kept, out.detach()[:128]])  # keeps", "kept = torch.empty(0).cuda()"
     ),
     "an epoch that is too long": loop("kept.append(out)  # keeps", "", "kept = []", batches=6000),
+    "every tenth step": loop(
+        "if step % 10 == 0:\n    kept.append(out.detach().repeat(10, 1))  # keeps",
+        epochs=1,
+        batches=6000,
+    ),
     "no loader": """
         def train():
             x, state = torch.zeros(256, 1).cuda(), 0
@@ -181,6 +158,15 @@ def test_a_leak_in_a_run_of_unknown_length_says_so(rehearse):
     assert "could not tell how many steps" in report["warnings"][0]["summary"]
 
 
+def test_a_sum_of_spent_losses_takes_no_memory_on_the_card(rehearse):
+    report, line = rehearse(
+        loop("loss = model(x.cuda()).mean()\nupdate(loss)\nkept += loss  # keeps", "kept = 0")
+    )
+    [warning] = report["warnings"]
+    assert (report["verdict"], warning["location"]["line"]) == ("clean", line)
+    assert "none on the card" in warning["summary"]
+
+
 def test_a_leak_once_an_epoch(rehearse):
     keep = "kept.append(torch.empty(2**23).cuda())  # keeps"
     report, line = rehearse(loop("", each_epoch=keep, epochs=5000, batches=10))
@@ -198,8 +184,9 @@ def test_a_leak_that_fills_the_card_at_once_is_still_a_leak(rehearse):
             kept.append(loss)  # keeps
     """
     report, line = rehearse(script)
-    assert [finding["cause"] for finding in report["findings"]] == ["memory-leak", "out-of-memory"]
-    assert report["findings"][0]["location"]["line"] == line
+    leak, refusal = report["findings"]
+    assert (leak["cause"], leak["location"]["line"]) == ("memory-leak", line)
+    assert refusal["location"]["line"] == line - 2
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from torchtriage.diagnosis.rehearsed_failures import (
     quote_at,
 )
 from torchtriage.diagnosis.rehearsed_memory import with_memory
+from torchtriage.diagnosis.remedies import with_remedies
 from torchtriage.evidence import (
     Assumption,
     Caution,
@@ -39,8 +40,7 @@ _SWITCH_IT_OFF = "Switch that part off, or try it on a real card."
 _MORE_TIME = "Rehearse again with a larger --time-budget."
 
 
-def diagnose_rehearsal(evidence: Evidence, unbounded: Evidence | None = None) -> Diagnosis:
-    """`unbounded` is a second rehearsal, on cards that refuse nothing, of a job that overflowed."""
+def diagnose_rehearsal(evidence: Evidence) -> Diagnosis:
     coverage = _coverage(evidence)
     diagnosis = (
         _failed(evidence) or _unfinished(evidence, coverage) or _finished(evidence, coverage)
@@ -57,7 +57,7 @@ def diagnose_rehearsal(evidence: Evidence, unbounded: Evidence | None = None) ->
         coverage=coverage,
         files=tuple({change.path: change for change in evidence.all(FileChange)}.values()),
     )
-    diagnosis = with_memory(diagnosis, evidence, unbounded)
+    diagnosis = with_remedies(with_memory(diagnosis, evidence), evidence)
     found = {finding.cause for finding in diagnosis.findings}
     return replace(
         diagnosis, warnings=tuple(it for it in diagnosis.warnings if it.cause not in found)

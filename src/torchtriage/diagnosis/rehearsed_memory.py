@@ -57,59 +57,37 @@ def account_of(shortage: Shortage) -> tuple[str, str, tuple[str, ...]]:
     return "out-of-memory", summary, ()
 
 
-def with_memory(diagnosis: Diagnosis, evidence: Evidence, unbounded: Evidence | None) -> Diagnosis:
+def with_memory(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     cards = evidence.all(CardUse)
-    wholes = unbounded.all(CardUse) if unbounded else cards
     findings = diagnosis.findings
     refused = bool(findings) and findings[0].cause in FULL_CARD_CAUSES
-    piled = next(filter(None, map(rehearsed_piles.fault, wholes)), None)
-    if piled and refused:
-        findings = (replace(piled, confidence=findings[0].confidence), *findings)
-    elif piled:
+    piled = next(filter(None, map(rehearsed_piles.fault, cards)), None)
+    if piled and not refused:
         findings = (*findings, piled)
-    elif refused and unbounded:
-        summary = f"{findings[0].summary} {_whole_need(max(wholes, key=_fullness))}"
-        findings = (replace(findings[0], summary=summary), *findings[1:])
-    memory = []
-    for card, whole in zip(cards, wholes, strict=True):
-        overflows = whole.needed_bytes > whole.capacity_bytes or (refused and unbounded)
-        shown = picture(whole, whole.needed_bytes if overflows else None)
-        peaks = card.peak_allocated_bytes, card.peak_reserved_bytes
-        memory.append(
-            replace(
-                shown,
-                peak_allocated_bytes=peaks[0],
-                peak_reserved_bytes=peaks[1],
-                least_allocated_bytes=peaks[0] - card.guessed_bytes,
-            )
-        )
-    warnings = [warning for card in wholes for warning in rehearsed_piles.warnings(card)]
-    if not (refused or piled):
-        warnings += _margin(evidence)
-    notes = [note for card in wholes for note in rehearsed_piles.assumptions(card)]
+    warnings = [warning for card in cards for warning in rehearsed_piles.warnings(card)]
+    one_a_line = {warning.location: warning for warning in reversed(warnings)}
+    others = (
+        it
+        for it in diagnosis.warnings
+        if it.cause != "memory-leak" or it.location not in one_a_line
+    )
+    margin = () if refused or piled else _margin(evidence)
+    notes = [note for card in cards for note in rehearsed_piles.assumptions(card)]
+    notes += _range(max(cards, key=_fullness))
     return replace(
         diagnosis,
         verdict=Verdict.FAULT if findings else diagnosis.verdict,
         headline=findings[0].summary if findings else diagnosis.headline,
         findings=findings,
         next_steps=() if piled else diagnosis.next_steps,
-        warnings=(
-            *{(it.cause, it.location, it.fixes): it for it in warnings}.values(),
-            *diagnosis.warnings,
-        ),
-        assumptions=tuple(
-            dict.fromkeys([*_range(max(cards, key=_fullness)), *notes, *diagnosis.assumptions])
-        ),
-        memory=tuple(memory),
+        warnings=(*reversed(one_a_line.values()), *margin, *others),
+        assumptions=tuple(dict.fromkeys([*notes, *diagnosis.assumptions])),
+        memory=tuple(map(picture, cards)),
     )
 
 
 def _fullness(card: CardUse) -> float:
     return card.needed_bytes / card.capacity_bytes
-
-
-def _whole_need(card: CardUse) -> str:
-    return f"The whole job needs {'at least ' * bool(card.doubts)}{size(card.needed_bytes)}."
 
 
 def _range(card: CardUse) -> Iterator[str]:

@@ -19,7 +19,7 @@ _MOST_SHARES = 20
 _WIDEST_MODULE = 0.2  # of all modules' memory; one that has more is shown by its children
 
 
-def picture(card: CardUse, needed_bytes: int | None) -> CardMemory:
+def picture(card: CardUse) -> CardMemory:
     projection = _projection(card)
     return CardMemory(
         card.device,
@@ -29,7 +29,7 @@ def picture(card: CardUse, needed_bytes: int | None) -> CardMemory:
         card.peak_allocated_bytes,
         card.peak_reserved_bytes,
         outside_bytes=None,
-        needed_bytes=needed_bytes,
+        needed_bytes=card.needed_bytes if card.spare_bytes < 0 else None,
         peak=_peak(card) if card.holdings else None,
         timeline=_timeline(card, projection) if card.moments else None,
         least_allocated_bytes=card.peak_allocated_bytes - card.guessed_bytes,

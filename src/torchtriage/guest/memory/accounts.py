@@ -9,9 +9,9 @@ import time
 from typing import Any
 
 from torchtriage.guest import places
+from torchtriage.guest.memory.books import Books
 from torchtriage.guest.memory.ledger import Ledger
 from torchtriage.guest.memory.piles import Pile
-from torchtriage.guest.memory.repetitions import Books
 from torchtriage.guest.settings import Settings
 from torchtriage.virtual.allocator import history
 from torchtriage.virtual.machine import Machine
@@ -69,7 +69,7 @@ class Accounts:
             "fitted_without": pile.fitted_without,
             "keeps_graphs": pile.keeps_graphs,
             "trains": pile.trains,
-            "is_bounded": pile.most_bytes != math.inf or pile.used_by_backward,
+            "is_bounded": pile.most_bytes != math.inf or pile.used_by_backward or pile.has_stopped,
             "is_projected": bool(pile.name) and not math.isnan(pile.most_bytes),
             "is_emptied": released is not None and released + 1 < self.books.steps,
         }

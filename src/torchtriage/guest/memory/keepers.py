@@ -31,10 +31,31 @@ class Statement:
     file: str
     node: ast.stmt
     around: tuple[ast.AST, ...]  # within its function, outermost first
+    in_class: str
 
     @property
     def tests(self) -> list[ast.expr]:
         return [it.test for it in self.around if isinstance(it, ast.If)]
+
+    def uses_attribute(self, name: str, owner: type) -> bool:
+        """Another class's `self.name` is something else."""
+        own_class = any(base.__name__ == self.in_class for base in owner.__mro__)
+        return any(
+            isinstance(it, ast.Attribute) and it.attr == name
+            for it in ast.walk(self.node)
+            if own_class or getattr(getattr(it, "value", None), "id", "") != "self"
+        )
+
+    def has_local(self, name: str) -> bool:
+        """Whether its function has a variable of its own by that name."""
+        if not isinstance(self.around[0], _FUNCTIONS):
+            return False
+        nodes = list(ast.walk(self.around[0]))
+        if any(isinstance(it, ast.Global | ast.Nonlocal) and name in it.names for it in nodes):
+            return False
+        return any(
+            type(it) is ast.Name and it.id == name and type(it.ctx) is ast.Store for it in nodes
+        )
 
     @property
     def is_in_else(self) -> bool:
@@ -49,9 +70,13 @@ class Bound:
 
 def statements_in(file: str) -> list[Statement]:
     """The simple ones."""
+    nodes = list(ast.walk(source.tree_of(file)))
+    classes = {
+        it: node.name for node in nodes if type(node) is ast.ClassDef for it in ast.walk(node)
+    }
     return [
-        Statement(file, node, source.statements_around(file, node.lineno))
-        for node in ast.walk(source.tree_of(file))
+        Statement(file, node, source.statements_around(file, node.lineno), classes.get(node, ""))
+        for node in nodes
         if isinstance(node, ast.stmt) and not hasattr(node, "body")
     ]
 
@@ -123,12 +148,22 @@ class Bounds:
         self._turns = turns  # that the loop has run
 
     def of(self, keeper: Statement) -> Bound:
-        found = [*self._by_guards(keeper), *self._by_key(keeper), *self._by_shrinking(keeper)]
+        found = [*self._by_key(keeper), *self._by_shrinking(keeper)]
+        # A ring buffer is lengthened by one statement, and filled by the next.
+        is_by_key = key_of(keeper.node, self._name)
+        for it in self._statements if is_by_key else ():
+            if it.around[0] is keeper.around[0] and _calls(it.node, _GROWS, self._name):
+                found += self._by_guards(it)
+        found += self._by_guards(keeper)
         known = [it for it in found if not math.isnan(it.items + it.turns)]
         if found and not known:
             return Bound(UNKNOWN)
         items = min((it.items for it in known), default=math.inf)
         return Bound(items, min((it.turns for it in known), default=math.inf))
+
+    def period_of(self, keeper: Statement) -> float:
+        """The 10 of `if step % 10 == 0: keep`."""
+        return next(self._periods(keeper.tests), UNKNOWN)
 
     def _by_guards(self, keeper: Statement) -> Iterator[Bound]:
         """Such as `if step < 20: keep`, `if len(kept) < 100: keep` and `if loss < best: keep`."""
@@ -153,7 +188,9 @@ class Bounds:
         """Keys come round again, unless they count the steps."""
         if key := key_of(keeper.node, self._name):
             counts = (self._number(it) >= self._turns - 1 for it in ast.walk(key))
-            if periods := list(self._periods([key])):
+            name = getattr(key, "attr", None) or getattr(key, "id", "")
+            set_by = [it.node for it in self._statements if name and assigns(it.node, name)]
+            if periods := list(self._periods([key, *set_by])):
                 yield Bound(items=periods[0])
             elif not any(counts) or any(isinstance(it, ast.Call) for it in ast.walk(key)):
                 yield Bound(UNKNOWN)
@@ -187,7 +224,7 @@ class Bounds:
                 it.test
                 for it in caller.around
                 if isinstance(it, ast.If | ast.While) and it not in keeper.around
-                if not mentions(it.test, "__name__") and not _is_a_first_use(it.test)
+                if not _is_a_setting(it.test)
             ]
             if tests:
                 yield tests
@@ -203,7 +240,7 @@ class Bounds:
                 return Bound(items=self._number(sides[0]))
         return Bound(UNKNOWN)
 
-    def _periods(self, expressions: list[ast.expr]) -> Iterator[float]:
+    def _periods(self, expressions: Sequence[ast.AST]) -> Iterator[float]:
         for part in (part for it in expressions for part in ast.walk(it)):
             if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Mod):
                 yield self._number(part.right)
@@ -220,6 +257,15 @@ def _comparisons(tests: list[ast.expr]) -> list[ast.Compare]:
     return [part for test in tests for part in ast.walk(test) if isinstance(part, ast.Compare)]
 
 
-def _is_a_first_use(test: ast.expr) -> bool:
-    """As in `if state is None`, or `if key not in history`."""
-    return isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is | ast.NotIn)
+def _is_a_setting(test: ast.expr) -> bool:
+    """Whether it comes out the same in every turn after the first, so that a few turns show it."""
+    match test:
+        case ast.UnaryOp(operand=inner):
+            return _is_a_setting(inner)
+        case ast.Compare(ops=[ast.Is() | ast.IsNot() | ast.NotIn()]):
+            return True
+        case ast.Compare(comparators=[ast.Constant(value=str())]):
+            return True
+        case ast.Attribute(value=ast.Name(id=owner)):
+            return owner in ("args", "cfg", "config", "opt")
+    return isinstance(test, ast.Name) and test.id.isupper()

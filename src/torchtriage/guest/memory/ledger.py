@@ -125,7 +125,7 @@ class Ledger:
         ]
 
     def guessed_bytes(self) -> int:
-        return sum(it.size for it in self._at_the_peak() if getattr(it, "guessed", False))
+        return sum(it.size for it in self._at_the_peak() if it.guessed)
 
     def _at_the_peak(self) -> list[Allocation]:
         live = (it for it in self.memory.live() if it.note and it.note[0] <= self._peak_serial)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -36,11 +36,11 @@ _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 class Origins:
-    def __init__(self) -> None:
+    def __init__(self, after_backward: Callable[[], None]) -> None:
         self.phase = ""
         self.steps = 0  # that have begun
         self.backwards = 0
-        self.after_backward: Any = None
+        self._after_backward = after_backward
         self._stepping = False
         self._backward: Origin | None = None
         self._is_users: dict[str, bool] = {}
@@ -148,7 +148,7 @@ class Origins:
                 # An optimizer may run the whole step as its closure.
                 self.phase, self._backward = "optimizer" if self._stepping else "", None
                 self.backwards += 1
-                self.after_backward()
+                self._after_backward()
 
         autograd._engine_run_backward = watched
 

@@ -8,7 +8,7 @@ import sys
 from collections import ChainMap, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torchtriage.guest import places
@@ -28,6 +28,8 @@ class Pile:
     origins: set[Origin] = field(default_factory=set)
     keeps_graphs: bool = False
     most_bytes: float = math.inf  # NaN if something bounds it, and we cannot tell at what
+    period: float = math.nan  # the turns between additions, if its line waits for a counter
+    has_stopped: bool = False  # it did not grow when its loop ran again
     swells: bool = False  # it is one tensor, which is replaced by a longer one
     trains: bool = False
     bytes_per_turn: float = 0
@@ -85,7 +87,7 @@ def piles_of(rise: Rise) -> list[Pile]:
             pile.keeps_graphs |= holder is not None and holder.value.grad_fn is not None
             if holder and keeper:
                 rate = sum(rise.rates[it] for it in pile.origins)
-                pile.most_bytes = search.most_bytes(holder, keeper[1], rate, pile)
+                search.weigh(pile, holder, keeper[1], rate)
     return list(piles.values())
 
 
@@ -100,7 +102,7 @@ class _Search:
         self._rise, self._running, self._files = rise, running, files
         self._statements: dict[str, list[Statement]] = {}
         self._keepers: dict[int, tuple[Path, Statement] | None] = {}
-        self._bounds: dict[tuple[int, ast.stmt], keepers.Bound] = {}
+        self._bounds: dict[tuple[int, ast.stmt], tuple[keepers.Bound, float]] = {}
 
     def joins(self, path: Path) -> bool:
         """Whether it is made by `x = torch.cat([x, y])`. A batch may just happen to be longer."""
@@ -130,12 +132,13 @@ class _Search:
             self._keepers[id(path)] = next(found, None)
         return self._keepers[id(path)]
 
-    def most_bytes(self, path: Path, keeper: Statement, rate: float, pile: Pile) -> float:
+    def weigh(self, pile: Pile, path: Path, keeper: Statement, rate: float) -> None:
+        """Gives the pile the bound and the period that the source shows."""
         collection = _collection(path)
         holder = next(it for it in (collection or path).outwards() if it.name)
         if (id(holder), keeper.node) not in self._bounds:
             self._bounds[id(holder), keeper.node] = self._bound(holder, keeper)
-        bound = self._bounds[id(holder), keeper.node]
+        bound, pile.period = self._bounds[id(holder), keeper.node]
         items, item_bytes = bound.items, rate
         if collection:
             live = pile.ledger.live()
@@ -143,9 +146,11 @@ class _Search:
             items = getattr(collection.value, "maxlen", None) or items
         elif pile.swells:
             item_bytes = path.value.nbytes / len(path.value)
-        return items if math.isnan(items) else min(items * item_bytes, bound.turns * rate)
+        pile.most_bytes = (
+            items if math.isnan(items) else min(items * item_bytes, bound.turns * rate)
+        )
 
-    def _bound(self, holder: Path, keeper: Statement) -> keepers.Bound:
+    def _bound(self, holder: Path, keeper: Statement) -> tuple[keepers.Bound, float]:
         statements = self._about(holder, libraries=True)
         scopes = [own for frame, own in self._running if places.is_the_users(frame)]
         scopes += [frame.f_globals for frame, _ in self._running if places.is_the_users(frame)]
@@ -157,7 +162,7 @@ class _Search:
         # The user's line may only call the method that fills it.
         filling = (it for it in statements if keepers.grows(it.node, holder.name))
         fills = keepers.grows(keeper.node, holder.name)
-        return bounds.of(keeper if fills else next(filling, keeper))
+        return bounds.of(keeper if fills else next(filling, keeper)), bounds.period_of(keeper)
 
     def _about(self, holder: Path, libraries: bool = False) -> list[Statement]:
         """The statements in which the holder's name may mean it."""
@@ -176,9 +181,13 @@ class _Search:
                     for it in self._of(frame.f_code.co_filename)
                     if min(lines) <= it.node.lineno <= max(lines)
                 ]
-                if any(keepers.grows(it.node, holder.name) for it in inside):
+                if any(keepers.grows(it.node, holder.name) for it in inside) or (
+                    holder.name not in frame.f_code.co_freevars
+                    and any(keepers.assigns(it.node, holder.name) for it in inside)
+                ):
                     return inside
-        return [it for file in dict.fromkeys(files) for it in self._of(file)]
+        statements = [it for file in dict.fromkeys(files) for it in self._of(file)]
+        return _that_may_mean(holder, statements)
 
     def _of(self, file: str) -> list[Statement]:
         if file not in self._statements:
@@ -193,6 +202,19 @@ class _Search:
         return getattr(statement.around[0], "name", "") != "__init__", -gap
 
 
+def _that_may_mean(holder: Path, statements: list[Statement]) -> list[Statement]:
+    """Leaves out those in which its name is that of something else."""
+    owner = type(holder.parent.value) if holder.parent else None
+    is_attribute = owner and not issubclass(owner, dict | type | FunctionType | ModuleType)
+
+    def may_mean(statement: Statement) -> bool:
+        if owner and is_attribute:
+            return statement.uses_attribute(holder.name, owner)
+        return owner is not None or not statement.has_local(holder.name)
+
+    return [it for it in statements if not keepers.mentions(it.node, holder.name) or may_mean(it)]
+
+
 def _collection(path: Path) -> Path | None:
     """The longest list or dictionary between the tensor and the nearest attribute or variable."""
     found = max(
@@ -200,7 +222,7 @@ def _collection(path: Path) -> Path | None:
         key=lambda it: len(it.value) * (type(it.value) is not tuple),
         default=None,
     )
-    return found if found and len(found.value) > 2 and type(found.value) is not tuple else None
+    return found if found and type(found.value) is not tuple else None
 
 
 def _containers(path: Path) -> Iterator[Path]:

@@ -4,49 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torchtriage.guest.memory import holders
-from torchtriage.guest.memory.ledger import Ledger, allocation_of
-from torchtriage.guest.memory.origins import Origin, Origins
+from torchtriage.guest.memory.books import Books, Key
+from torchtriage.guest.memory.origins import ACTIVATIONS, OTHER
 from torchtriage.guest.memory.piles import Pile, Rise, piles_of
-from torchtriage.virtual.memory import Memory
 
 _RISES_OF_A_STEP = 4  # in a row, before growth is taken for more than warm-up
 _RISES_OF_AN_EPOCH = 2
-
-Key = tuple[Ledger, Origin]
-
-
-class Books:
-    """What this process knows of its cards' memory."""
-
-    def __init__(self, cards: Sequence[Memory] = ()) -> None:
-        self.origins = Origins()
-        self.origins.after_backward = self._label_a_new_peak
-        self.ledgers = [Ledger(memory, self.origins, lambda: self.steps + 1) for memory in cards]
-        self.steps = 0  # training batches of the real run, so far
-        self.turns = 0  # of all loops
-        self.length_is_known = True
-        self.doubts: dict[str, str] = {}  # why the peak may be higher, by subject
-        self.piles: dict[Key, Pile] = {}
-        self.running: weakref.WeakSet[Repetition] = weakref.WeakSet()
-
-    def label(self) -> None:
-        """Tells the weights, their gradients and the optimizer's state from other tensors."""
-        for tensor, kind, module in self.origins.known_tensors():
-            if (allocation := allocation_of(tensor)) and allocation.note:
-                serial, (_, _, site) = allocation.note
-                allocation.note = serial, (kind, module, site)
-
-    def _label_a_new_peak(self) -> None:
-        if any(ledger.peak_is_new for ledger in self.ledgers):
-            self.label()
-            for ledger in self.ledgers:
-                ledger.peak_is_new = False
+_LARGEST_NUMBER_BYTES = 512
 
 
 @dataclass
@@ -71,7 +40,7 @@ class Repetition:
     def __init__(self, books: Books, place: str, joins_results: bool = False) -> None:
         self._books, self._place = books, place
         self._joins_results = joins_results  # a framework concatenates every turn's outputs
-        self._latest = self._mark(0)
+        self._latest = self._previous = self._unbroken_since = self._mark(0)
         self._rising: list[_Mark] = []
         self._suspects: set[Key] = set()
         self._rates: dict[Pile, float] = {}
@@ -79,7 +48,6 @@ class Repetition:
         self._settled = False
         self._trains = self._holds_loops = False
         self._steps_per_turn = 0.0
-        self._older_than = self._latest.serials
         self._highest = [0] * len(books.ledgers)  # in the turn that is running
         self._turn_highest = self._first_highest = self._highest
         books.running.add(self)
@@ -101,7 +69,7 @@ class Repetition:
         books.turns += 1
         self._steps_per_turn = (books.steps - before.steps) / turns
         self._note_highest(first=not before.position)
-        self._latest, self._older_than = self._mark(position), before.serials
+        self._latest, self._previous = self._mark(position), before
         grew = self._latest.blocks > before.blocks or self._latest.nbytes > before.nbytes
         if self._settled:
             self._note_heights()
@@ -109,6 +77,9 @@ class Repetition:
             self._look_for_piles()
         else:
             self._rising.clear()
+        if self._is_known and before.position and not self._rising:
+            for pile in books.piles.values():
+                pile.has_stopped |= pile.loop == self._place and pile not in self._rates
 
     def skip(self, turns: float | None) -> None:
         """None if nothing tells how many turns the real run has."""
@@ -116,6 +87,8 @@ class Repetition:
         if turns is None:
             books.length_is_known &= not (self._trains or self._rates)
             return
+        if not (self._settled or self._holds_loops):
+            self._look_for_rare_additions()
         for index, ledger in enumerate(books.ledgers):
             rates = {pile: rate for pile, rate in self._rates.items() if pile.ledger is ledger}
             added = {pile: self._carry_on(pile, rate, turns, index) for pile, rate in rates.items()}
@@ -129,7 +102,7 @@ class Repetition:
                 for pile in rates if ledger.highest > ledger.room else ():
                     pile.fills_at_turn = pile.fills_at_turn or latest.position + until_full
         books.steps += round(turns * self._steps_per_turn)
-        self._latest = self._mark(latest.position + int(turns))
+        self._latest = self._unbroken_since = self._mark(latest.position + int(turns))
         self._rising.clear()
         self._note_heights()
 
@@ -179,38 +152,76 @@ class Repetition:
             self._settle()
 
     def _settle(self) -> None:
-        books, first, last = self._books, self._rising[0], self._rising[-1]
-        turns = last.position - first.position
+        first, last = self._rising[0], self._rising[-1]
         self._settled = True
-        swelling = {key for key in self._suspects if last.counts[key] <= first.counts[key]}
         rates = {}
         for key in self._suspects:
-            # Blocks are whole multiples of 512 bytes, however little was asked for.
-            least = 512 * (last.counts[key] - first.counts[key])
-            rates[key] = max(last.sizes[key] - first.sizes[key], least, 1) / turns
-        for index, ledger in enumerate(books.ledgers):
-            new = {
-                key[1]: it
-                for key, it in rates.items()
-                if key[0] is ledger and key not in books.piles
-            }
-            swells = {origin for origin in new if (ledger, origin) in swelling}
-            numbers = (first.graph_number, self._rising[-2].graph_number)
-            rise = Rise(
-                ledger, self._place, last.position, new, swells, self._older_than[index], numbers
-            )
-            for pile in self._piles_of(rise) if new else ():
-                pile.bytes_per_turn = sum(new[origin] for origin in pile.origins)
-                pile.steps_per_turn = self._steps_per_turn
-                pile.fitted_without = self._first_highest[index] <= ledger.room
-                books.piles.update({(ledger, origin): pile for origin in pile.origins})
-                ledger.piled |= pile.origins
+            # A block has 512 bytes, however few were asked for.
+            least = _LARGEST_NUMBER_BYTES * (last.counts[key] - first.counts[key])
+            growth = max(last.sizes[key] - first.sizes[key], least, 1)
+            rates[key] = growth / (last.position - first.position)
+        swelling = {key for key in rates if last.counts[key] <= first.counts[key]}
+        self._adopt(list(self._new_piles(rates, swelling, first)), rates)
+
+    def _look_for_rare_additions(self) -> None:
+        """What `if step % 10 == 0: kept.append(x)` keeps has not grown, but has outlived a turn."""
+        books, since = self._books, self._unbroken_since
+        books.label()
+        sizes: Counter[Key] = Counter()
+        for ledger, first, last in zip(
+            books.ledgers, since.serials, self._previous.serials, strict=True
+        ):
+            for allocation, origin, nbytes in ledger.live():
+                is_left_over = first < allocation.note[0] <= last and origin[0] in (
+                    ACTIVATIONS,
+                    OTHER,
+                )
+                if (
+                    is_left_over
+                    and nbytes > _LARGEST_NUMBER_BYTES
+                    and (ledger, origin) not in books.harmless
+                ):
+                    sizes[ledger, origin] += nbytes
+        new = [pile for pile in self._new_piles(dict(sizes), set(), since) if pile.period > 1]
+        piles = {**books.piles, **{(it.ledger, origin): it for it in new for origin in it.origins}}
+        books.harmless |= sizes.keys() - piles.keys()
+        rates = {}
+        for key in sizes.keys() & piles.keys():
+            if (period := piles[key].period) > 1:
+                additions = math.ceil((self._previous.position - since.position) / period)
+                rates[key] = sizes[key] / max(1, additions) / period
+        self._adopt(new, rates)
+
+    def _new_piles(
+        self, rates: dict[Key, float], swelling: set[Key], since: _Mark
+    ) -> Iterator[Pile]:
+        previous = self._previous
+        for ledger, serial in zip(self._books.ledgers, previous.serials, strict=True):
+            unknown = (key for key in rates if key[0] is ledger and key not in self._books.piles)
+            if new := {key[1]: rates[key] for key in unknown}:
+                swells = {origin for origin in new if (ledger, origin) in swelling}
+                numbers = (since.graph_number, previous.graph_number)
+                turns = self._latest.position
+                yield from self._piles_of(
+                    Rise(ledger, self._place, turns, new, swells, serial, numbers)
+                )
+
+    def _adopt(self, new: list[Pile], rates: dict[Key, float]) -> None:
+        books = self._books
+        for pile in new:
+            ledger = pile.ledger
+            pile.bytes_per_turn = sum(rates[ledger, origin] for origin in pile.origins)
+            pile.steps_per_turn = self._steps_per_turn
+            pile.fitted_without = self._first_highest[books.ledgers.index(ledger)] <= ledger.room
+            books.piles.update({(ledger, origin): pile for origin in pile.origins})
+            ledger.piled |= pile.origins
+        totals: dict[Pile, float] = {}
         for key in rates.keys() & books.piles.keys():
-            pile = books.piles[key]
-            self._rates[pile] = self._rates.get(pile, 0) + rates[key]
-            pile.trains |= self._trains
-        for pile in self._rates:
-            self._carry_on(pile, 0, 0, books.ledgers.index(pile.ledger))
+            totals[books.piles[key]] = totals.get(books.piles[key], 0) + rates[key]
+        self._rates |= totals
+        for pile in totals:
+            pile.trains, pile.has_stopped = pile.trains or self._trains, False
+            self._carry_on(pile, 0, 0, books.ledgers.index(pile.ledger))  # to hear of its release
         self._note_heights()
 
     def _piles_of(self, rise: Rise) -> list[Pile]:
@@ -227,7 +238,7 @@ class Repetition:
         """Adds what so many turns would keep, and returns its bytes."""
         ledger = pile.ledger
         blocks = [(it, nbytes) for it, origin, nbytes in ledger.live() if origin in pile.origins]
-        old = [it for it, _ in blocks if it.note[0] <= self._older_than[index]]
+        old = [it for it, _ in blocks if it.note[0] <= self._previous.serials[index]]
         if not (blocks if pile.swells else old) or not pile.name or math.isnan(pile.most_bytes):
             return 0
         # Outside training, the script's own tensor is really lengthened.

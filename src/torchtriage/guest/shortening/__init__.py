@@ -12,7 +12,7 @@ from torchtriage.guest.records import Records
 from torchtriage.guest.settings import Settings
 
 if TYPE_CHECKING:
-    from torchtriage.guest.memory.repetitions import Books
+    from torchtriage.guest.memory.books import Books
 
 
 def install(settings: Settings, records: Records, books: Books) -> None:

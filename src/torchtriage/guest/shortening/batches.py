@@ -24,7 +24,7 @@ _SECONDS_TO_FIND_THE_END = 1.0
 _SECONDS_TO_REACH_A_KNOWN_END = 5.0
 _MOST_SEARCHED_SAMPLES = 5_000_000
 _SECONDS_TO_SEARCH_THE_ENDLESS = 10.0
-_MOST_FIRST_BATCHES = 1000
+_MOST_FIRST_BATCHES = 1000  # of a sampler with no length, too
 _NOTHING: Any = object()
 
 
@@ -34,7 +34,6 @@ class History:
 
     finished_passes: int = 0
     was_cut: bool = False
-    searched_for_longest: bool = False
     end_is_out_of_reach: bool = False
 
 
@@ -110,7 +109,7 @@ class Indexed(Batches):
         if loader.batch_size:
             self.samples = _length(loader.sampler)
         self._drawn = 0
-        self._first: list[Any] = []  # indices that were drawn before the search
+        self._first: list[Any] = []  # the indices that were drawn
         self._chosen: deque[Any] = deque()
 
     def next_index(self, draw: Callable[[], Any]) -> Any:
@@ -118,7 +117,7 @@ class Indexed(Batches):
             raise StopIteration
         self._drawn += 1
         index = self._chosen.popleft() if self._chosen else draw()
-        if not self.history.searched_for_longest and len(self._first) < _MOST_FIRST_BATCHES:
+        if len(self._first) < _MOST_FIRST_BATCHES:
             self._first.append(index)
         return index
 

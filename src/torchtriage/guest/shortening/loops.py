@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from torchtriage.guest.memory import holders, running_sums
 from torchtriage.guest.memory.repetitions import Repetition
 from torchtriage.guest.shortening import source
 from torchtriage.guest.shortening.counters import Counters
@@ -30,6 +31,7 @@ LEAVE = -1  # in place of a number of turns to skip
 _CHEAP_SECONDS = 2.0  # a loop that takes no longer is left whole, which is the most faithful
 _CHEAP_SECONDS_IN_A_HURRY = 0.1
 _ENDLESS_SECONDS = 1.0  # for a loop of unknown length to end by itself
+_TURNS_TO_SEE_A_SUM = 3
 _VARYING_SECONDS = 5.0  # for steps whose shapes never repeat
 
 
@@ -82,6 +84,7 @@ class Loop:
         self._novelties, self._turn_of_novelty = run.activity.novelties, 0
         self._turn_of_update = 0 if self._first_run else None
         self._bar: ProgressBar | None = None
+        self._graph_numbers = [holders.graph_number()]  # at the start of each of the first turns
         self._repetition = Repetition(run.books, site.place)
         self.most_turns: float | None = math.inf  # still to come; None if a slice hides that
 
@@ -116,6 +119,8 @@ class Loop:
         with variables_of(frame) as variables:
             self._counters.sample(variables)
             self._results.sample(variables)
+            if self._first_run and self.turns <= _TURNS_TO_SEE_A_SUM:
+                self._look_for_running_sums(variables)
         if not any(not it.ended for it in self.feeders):
             self._repetition.end_turn(self._position)
 
@@ -166,6 +171,15 @@ class Loop:
         if not by_loader:
             for tapped, draws in self.tapped.items():
                 tapped.discard(turns * draws)
+
+    def _look_for_running_sums(self, variables: Variables) -> None:
+        run, site, numbers = self._run, self.site, self._graph_numbers
+        numbers.append(holders.graph_number())
+        if self.turns == _TURNS_TO_SEE_A_SUM <= run.activity.backwards - self._start.backwards:
+            for warning in running_sums.warnings(
+                site.node, site.file, variables.visible, (numbers[0], numbers[1])
+            ):
+                run.records.write("warning", **warning)
 
     def _has_shown_enough(self, remaining: int | None) -> bool:
         run = self._run

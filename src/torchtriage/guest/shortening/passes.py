@@ -62,6 +62,11 @@ class Pass:
         return None if length is None else length - self.given - self.skipped
 
     @property
+    def _subject(self) -> str:
+        """Tells loaders apart, but not one that is made anew for each epoch."""
+        return f"{self.place} {self.batches.samples}"
+
+    @property
     def _trains(self) -> bool:
         return self._run.activity.backwards > self._start.backwards
 
@@ -176,7 +181,7 @@ class Pass:
             return 0
         if (
             (len(self._shapes) > 1 or self.batches.may_vary)
-            and not self.batches.history.searched_for_longest
+            and self._subject not in run.searched
             and run.activity.forwards > self._start.forwards
         ):
             opens_a_group = request.group > 1 and not self.given % request.group
@@ -220,10 +225,10 @@ class Pass:
 
     def _bring_the_largest(self, iterator: Any, load: Callable[[], Any]) -> None:
         run, batches = self._run, self.batches
-        batches.history.searched_for_longest = True
+        subject = f"largest {self._subject}"
+        run.searched.add(self._subject)
         seconds = _SEARCH_SHARE * run.pace.seconds_left
         found = batches.find_largest(iterator, load, seconds, varied=len(self._shapes) > 1)
-        subject = f"largest {self.place} {batches.length}"
         if found.saw_all and isinstance(batches, Streamed):
             batches.length = self.given + self.skipped + found.count
         if found.varied and found.saw_all:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 
 from torchtriage.guest import places, stopping
-from torchtriage.guest.memory.repetitions import Books
+from torchtriage.guest.memory.books import Books
 from torchtriage.guest.records import Records
 from torchtriage.guest.settings import Settings
 from torchtriage.guest.shortening.activity import Activity
@@ -59,12 +59,13 @@ class _Drawing(threading.local):
 
 class Run:
     def __init__(self, settings: Settings, records: Records, books: Books) -> None:
-        self.settings, self.books, self._records = settings, books, records
+        self.settings, self.books, self.records = settings, books, records
         self.activity = Activity()
         self.pace = Pace(settings, self.activity)
         self.coverage = Coverage(records, self.activity)
         self.drawing = _Drawing()
         self.passes_ended = 0
+        self.searched: set[str] = set()  # loaders that were looked through for their largest batch
         self._working_process = 0
         self._reported_updates = False
 
@@ -86,7 +87,7 @@ class Run:
             # The launcher may end this rank without warning.
             self._reported_updates = True
             self.coverage.write()
-            self._records.write(
+            self.records.write(
                 "training",
                 frames=places.describe(places.current_stack()),
                 uses_batcher="torchtriage.training.batcher" in sys.modules,
