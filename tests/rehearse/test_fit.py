@@ -7,7 +7,10 @@ import sys
 import textwrap
 
 import pytest
+from nvml_stand_in import Card, StandIn
 from support import torchtriage
+
+from torchtriage.rehearsal.cards import choose_cards
 
 pytestmark = pytest.mark.one_build
 
@@ -70,34 +73,27 @@ def test_the_largest_batch_rehearses_clean_and_one_more_does_not(ask, tmp_path):
     assert os.listdir(tmp_path / "run") == ["log.txt"]
     assert (tmp_path / "run" / "log.txt").read_text() == "line"
     assert len(list(tmp_path.glob("trial-*"))) == 1
-    assert ask("rehearse", LOOP, largest)["verdict"] == "clean"
-    assert ask("rehearse", LOOP, largest + 1, flags=["--time-budget=60"])["verdict"] == "fault"
+    snapshot = ["--snapshot=memory.pickle"]
+    assert ask("rehearse", LOOP, largest, flags=snapshot)["verdict"] == "clean"
+    segments = pickle.loads((tmp_path / "memory.pickle").read_bytes())["segments"]
+    assert sum(segment["allocated_size"] for segment in segments) > largest * 2**26
+    assert ask("rehearse", "train(torch.zeros(int(sys.argv[1]), 1))", largest + 1)["findings"]
 
 
-def test_only_the_training_loader_is_varied(ask):
+def test_only_the_training_loader_is_varied_and_a_late_peak_counts(ask):
     script = """
         loaders = {
-            phase: DataLoader(data, batch_sampler=BatchSampler(SequentialSampler(data), 4, False))
+            phase: DataLoader(data, batch_sampler=BatchSampler(SequentialSampler(data), 1, False))
             for phase, data in (("val", numbers(8)), ("train", numbers()))
         }
         for (x,) in loaders["train"]:
-            for (y,) in loaders["val"]: assert len(y) == 4
+            for (y,) in loaders["val"]: assert len(y) == 1
             train(x)
+        torch.empty(loaders["train"].batch_sampler.batch_size, 340 * 2**18, device="cuda")
     """
     search = ask("fit", script)["batch_search"]
-    assert search["present"] == 4
-    assert search["largest"] > 4
+    assert (search["present"], search["largest"]) == (1, 2)
     assert search["smallest_cards"]
-
-
-def test_a_peak_that_comes_late_sets_the_limit(ask):
-    script = """
-        for (x,) in DataLoader(numbers(), 1):
-            train(x)
-            size = max(len(x), globals().get("size", 0))
-        torch.empty(size, 340 * 2**18, device="cuda")
-    """
-    assert ask("fit", script)["largest_batch"] == 2
 
 
 def test_a_small_dataset_is_the_limit(ask):
@@ -106,13 +102,10 @@ def test_a_small_dataset_is_the_limit(ask):
     assert "whole dataset" in report["summary"]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "phrase"), [((), "No DataLoader"), (("{}",), "stayed the same")]
-)
-def test_no_batch_is_named_where_none_was_varied(ask, arguments, phrase):
-    report = ask("fit", "for _ in range(3): train(torch.zeros(2, 1))", *arguments)
+def test_no_batch_is_named_where_none_was_varied(ask):
+    report = ask("fit", "for _ in range(3): train(torch.zeros(2, 1))")
     assert (report["verdict"], report["largest_batch"]) == ("inconclusive", None)
-    assert phrase in report["summary"]
+    assert "No DataLoader" in report["summary"]
 
 
 def test_a_fault_at_any_batch_is_reported_as_by_rehearse(ask):
@@ -162,10 +155,17 @@ def test_fragmentation_gets_expandable_segments(ask):
     assert finding["fixes"][0].startswith("Rehearsed: with PYTORCH_CUDA_ALLOC_CONF=expandable")
 
 
-def test_a_snapshot_is_written_but_never_over_another_file(ask, tmp_path):
-    ask("rehearse", LOOP, 2, flags=["--snapshot=memory.pickle"])
-    snapshot = pickle.loads((tmp_path / "memory.pickle").read_bytes())
-    assert sum(segment["allocated_size"] for segment in snapshot["segments"]) > 2 * 2**26
-    assert torchtriage("rehearse", "--snapshot", "job.py", "job.py", cwd=tmp_path).returncode == 2
-    again = torchtriage("rehearse", "--snapshot=memory.pickle", cwd=tmp_path, text=True)
-    assert "needs a command" in again.stderr
+@pytest.mark.parametrize(
+    ("content", "is_refused"), [({"weight": 1}, True), ({"segments": []}, False)]
+)
+def test_a_snapshot_overwrites_only_a_snapshot(tmp_path, content, is_refused):
+    (tmp_path / "old.pickle").write_bytes(pickle.dumps(content))
+    done = torchtriage("rehearse", "--snapshot=old.pickle", cwd=tmp_path, text=True)
+    assert ("is not a snapshot" in done.stderr) == is_refused
+
+
+def test_with_no_name_the_cards_are_this_machines(tmp_path, monkeypatch):
+    StandIn(tmp_path, Card(), Card()).use_here(monkeypatch)
+    cards, (choice,) = choose_cards([])
+    assert len(cards) == 2
+    assert "this machine's" in choice

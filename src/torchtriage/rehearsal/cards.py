@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 
 from torchtriage.catalog.cards import Card, all_cards, variants_of
-from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.evidence import MIB
 
 DEFAULT_CARD = "a100-40gb"
@@ -45,9 +44,9 @@ def _this_machines_cards() -> list[Card]:
     return this_machines_cards()
 
 
-def smallest_cards_for(memory: CardMemory, rehearsed_on: Card) -> tuple[str, ...]:
+def smallest_cards_for(needed_bytes: int, rehearsed_on: Card) -> tuple[str, ...]:
     """The fastest common card of each of the smallest sizes that hold the job, by its figures."""
-    job = memory.peak_reserved_bytes + (memory.context_bytes or 0) - rehearsed_on.context_mib * MIB
+    job = needed_bytes - rehearsed_on.context_mib * MIB
     by_size: dict[int, Card] = {}
     for card in sorted(all_cards(), key=lambda card: card.fp32_tflops or 0):
         holds = (card.cuda_total_mib - card.context_mib) * MIB >= job

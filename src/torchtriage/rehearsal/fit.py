@@ -112,10 +112,18 @@ class _Answer:
             step = "Rehearse at that batch, and let any out-of-memory error through."
             return self._unknown(outcome, headline, step)
         finding, *others = diagnosis.findings
-        finding = replace(finding, summary=f"{headline} {finding.summary}")
+        fixes = (*finding.fixes, *self._larger_cards(diagnosis))
+        finding = replace(finding, summary=f"{headline} {finding.summary}", fixes=fixes)
         return replace(
             diagnosis, headline=headline, findings=(finding, *others), batch_search=self._search()
         )
+
+    def _larger_cards(self, diagnosis: Diagnosis) -> list[str]:
+        card = max(diagnosis.memory, key=lambda card: card.needed_bytes or 0)
+        if not card.needed_bytes or diagnosis.findings[0].cause not in FULL_CARD_CAUSES:
+            return []
+        names = smallest_cards_for(card.needed_bytes, self._stage.cards[card.device])
+        return [f"By their size, these cards hold that batch: {', '.join(names)}."] if names else []
 
     def _found(self, headline: str, limit: Outcome | None = None) -> Diagnosis:
         fitting = self._fitting
@@ -154,7 +162,7 @@ class _Answer:
     def _search(self, largest: int | None = None, recommended: int | None = None) -> BatchSearch:
         fitting, first = self._fitting, self._fitting.first
         shown = fitting.results[largest].outcome if largest else first
-        card = first.fullest
+        card = self._stage.cards[first.fullest.device]
         as_it_is = not fitting.placeholder and first.ran_through
         return BatchSearch(
             largest,
@@ -162,5 +170,5 @@ class _Answer:
             fitting.present,
             shown.fullest.capacity_bytes,
             fitting.trials(),
-            smallest_cards_for(card, self._stage.cards[card.device]) if as_it_is else (),
+            smallest_cards_for(first.needed_bytes, card) if as_it_is else (),
         )

@@ -28,6 +28,11 @@ class Result:
         return self.outcome.fits or (self.variation.unbounded and self.outcome.ran_through)
 
     @property
+    def hides_the_refusal(self) -> bool:
+        """Only a card that refuses shows the line at which a real one would."""
+        return self.variation.unbounded and self.outcome.cause != "memory-leak"
+
+    @property
     def point(self) -> Point:
         return self.outcome.point if self.is_measured else Point(self.outcome.state)
 
@@ -96,8 +101,8 @@ class Fitting:
                 self._try(batch, unbounded=far, brief=self._may_be_brief and batch + 1 != full)
             elif largest and self.results[largest].variation.brief:
                 self._may_be_brief &= self._try(largest).fits
-            elif full and not largest and self.results[full].variation.unbounded:
-                self._try(full)  # for the line at which the card refuses
+            elif full and not largest and self.results[full].hides_the_refusal:
+                self._try(full)
             else:
                 return True
         return False

@@ -23,6 +23,8 @@ def rehearse(
         # Another run takes at least as long as this one did.
         if outcome.cause in FULL_CARD_CAUSES and time.monotonic() + outcome.seconds < deadline:
             diagnosis = WhatIfs(stage, deadline, Variation()).about(diagnosis)
+        if diagnosis.findings:
+            return replace(diagnosis, notes=(*diagnosis.notes, *kept))
         return replace(diagnosis, next_steps=(*diagnosis.next_steps, *kept))
 
 

@@ -14,15 +14,16 @@ from torchtriage.rehearsal.stage import Stage, Variation
 
 _LEAST_SECONDS = 20.0  # remedies may always take this long, and else twice the whole job's run
 _LEAST_SAVING = 0.02
-_TRIES_AT_A_BATCH = 4
-_ACCUMULATING_SHARE = 0.95  # of the card: aim inside it, so that the first try usually fits
+_TRIES_AT_A_BATCH = 5
+_AIMED_SHARE = 0.95  # of the card: aim inside it, so that the first try usually fits
 _GENERAL_ADVICE = {
     "expandable_segments": "expandable_segments",
     "mixed_precision": "autocast|mixed precision",
     "accumulation": "accumulat",
 }
 _SMALLER_TRAINING_BATCH = re.compile("MicroBatcher|accumulate|gradient_accumulation")
-_HOW_TO = re.compile("MicroBatcher|Lightning|Trainer|checkpointing")
+_HOW_TO = re.compile("MicroBatcher|Lightning|Trainer")
+_AUTOCAST_AS_AN_ASIDE = re.compile(r", or torch\.autocast \([^)]*\)")
 
 
 class WhatIfs:
@@ -52,12 +53,16 @@ class WhatIfs:
         self._deadline = min(self._deadline, time.monotonic() + allowance)
         self._base = replace(self._base, brief=whole.peaks_early)
         self._smaller_batches_help = not at_smallest_batch
-        remedies = [*self._expandable(whole), *self._smaller_batch(whole), *self._mixed(whole)]
+        mixed = list(self._mixed(whole))  # one trial, so it goes before a search that may take all
+        remedies = [*self._expandable(whole), *self._smaller_batch(whole), *mixed]
         rehearsed = [f"Rehearsed: {text}" for _, text in sorted(remedies, key=lambda it: not it[0])]
         finding, *others = diagnosis.findings
+        general = finding.fixes
+        if "mixed_precision" in self._tried:
+            general = tuple(_AUTOCAST_AS_AN_ASIDE.sub("", fix) for fix in general)
         finding = replace(
             finding,
-            fixes=(*rehearsed, *filter(self._still_stands, finding.fixes)),
+            fixes=(*rehearsed, *filter(self._still_stands, general)),
             snippet=finding.snippet if self._smaller_batches_help else "",
         )
         return replace(diagnosis, findings=(finding, *others))
@@ -75,8 +80,8 @@ class WhatIfs:
         outcome = self._stage.trial(variation, self._batch, seconds) if seconds > 0 else None
         return outcome if outcome and outcome.ran_through else None
 
-    def _with(self, fix: str, variation: Variation) -> Outcome | None:
-        outcome = self._trial(replace(variation, fixes=[fix]))
+    def _with(self, fix: str) -> Outcome | None:
+        outcome = self._trial(replace(self._base, fixes=[fix]))
         self._tried |= {fix} if outcome else set()
         return outcome
 
@@ -84,12 +89,12 @@ class WhatIfs:
         card = whole.fullest
         if (card.context_bytes or 0) + card.peak_allocated_bytes > card.capacity_bytes:
             self._tried.add("expandable_segments")  # no allocator could make the tensors fit
-        elif (outcome := self._with("expandable_segments", self._base)) and outcome.fits:
+        elif (outcome := self._with("expandable_segments")) and outcome.fits:
             setting = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
             yield True, f"with {setting} it {_needs(outcome)}. Results stay the same."
 
     def _mixed(self, whole: Outcome) -> Iterator[tuple[bool, str]]:
-        outcome = self._with("mixed_precision", self._base)
+        outcome = self._with("mixed_precision")
         tensors = whole.fullest.peak_allocated_bytes
         if outcome and outcome.fullest.peak_allocated_bytes < (1 - _LEAST_SAVING) * tensors:
             text = f"with the model under torch.autocast it {_needs(outcome)}."
@@ -97,31 +102,47 @@ class WhatIfs:
 
     def _smaller_batch(self, whole: Outcome) -> Iterator[tuple[bool, str]]:
         present = whole.batch
-        trains = whole.diagnosis.coverage and whole.diagnosis.coverage.updates
         if not (present and self._smaller_batches_help):
             return
-        points, batch = {present: whole.point}, present
-        for _ in range(_TRIES_AT_A_BATCH):
-            guess = search.estimate(points, _ACCUMULATING_SHARE)
-            if batch == 1 or guess is None:
+        trains = whole.diagnosis.coverage and whole.diagnosis.coverage.updates
+        caveat = ""
+        if trains:
+            batch, outcome = self._shrink(whole, present, ["accumulation"])
+            if not outcome:
                 return
-            batch = _even_part(present, max(1, min(guess, batch - 1)))
-            variation = replace(self._base, batch_sizes=whole.batch_sizes_for(batch))
-            if not (outcome := self._with("accumulation", variation)):
-                return
+            self._tried.add("accumulation")
             if outcome.fits:
-                text = f"with a batch of {batch:,} in place of {present:,}"
-                if not trains:
-                    yield True, f"{text} it {_needs(outcome)}."
-                    return
                 steps = f"gradients accumulated over {math.ceil(present / batch):,} steps"
-                same = "Results stay the same, except with batch norm."
-                yield True, f"{text}, and {steps}, it {_needs(outcome)}. {same}"
+                text = f"with a batch of {batch:,} in place of {present:,}, and {steps}, it"
+                yield (
+                    True,
+                    f"{text} {_needs(outcome)}. Results stay the same, except with batch norm.",
+                )
                 return
+            self._smaller_batches_help = False
+            caveat = (
+                " That changes results, but accumulation does not fit: it holds the gradients "
+                "through each forward pass."
+            )
+        batch, outcome = self._shrink(whole, present, [])
+        if outcome and outcome.fits:
+            text = f"with a batch of {batch:,} in place of {present:,} it {_needs(outcome)}."
+            yield True, text + caveat
+        elif outcome:
+            yield False, f"even with a batch of 1 it {_needs(outcome)}."
+
+    def _shrink(self, whole: Outcome, present: int, fixes: list[str]) -> tuple[int, Outcome | None]:
+        """A batch that fits, or else 1, with its trial. None if neither was reached."""
+        points, batch = {present: whole.point}, present
+        for _ in range(_TRIES_AT_A_BATCH if present > 1 else 0):
+            guess = search.estimate(points, _AIMED_SHARE) or 1
+            batch = _even_part(present, max(1, min(guess, batch - 1)))
+            sizes = whole.batch_sizes_for(batch)
+            outcome = self._trial(replace(self._base, batch_sizes=sizes, fixes=fixes))
+            if not outcome or outcome.fits or batch == 1:
+                return batch, outcome
             points[batch] = outcome.point
-            if batch == 1:
-                self._smaller_batches_help = False
-                yield False, f"even with a batch of 1 it {_needs(outcome)}."
+        return batch, None
 
 
 def _with_the_need(diagnosis: Diagnosis, whole: Outcome) -> Diagnosis:

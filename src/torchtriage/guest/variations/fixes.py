@@ -31,7 +31,7 @@ def mixed_precision() -> None:
         with torch.autocast("cuda", dtype):
             return tree_map_only(torch.Tensor, widened, call(module, *args, **kwargs))
 
-    torch.nn.Module.__call__ = call_under_autocast
+    torch.nn.Module.__call__ = call_under_autocast  # type: ignore[method-assign]
 
 
 def _has_float32_weights(module: torch.nn.Module) -> bool:

@@ -75,18 +75,19 @@ class _Server:
         vars(module)["argv"] = arguments
 
     def _watched_import(self, *arguments: Any, **keywords: Any) -> Any:
-        importer = sys._getframe(1)
+        importer = sys._getframe().f_back  # none when Python itself imports runpy
         builtins.__import__ = self._import  # nested imports need not pass through here
         try:
             module = self._import(*arguments, **keywords)
-            by_the_script = importer.f_globals.get("__name__") == "__main__"
-            if by_the_script and len(arguments) > 3:
+            if importer and importer.f_globals.get("__name__") != "__main__":
+                importer = None
+            if importer and len(arguments) > 3:
                 for name in arguments[3] or ():
                     hasattr(module, name)  # transformers and others import only now
         finally:
             if builtins.__import__ is self._import:
                 builtins.__import__ = self._watched_import
-        if by_the_script and "torch" in sys.modules and not _imports_next(importer):
+        if importer and "torch" in sys.modules and not _imports_next(importer):
             self._halt()
         return module
 
