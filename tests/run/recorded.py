@@ -13,7 +13,7 @@ from pathlib import Path
 from torchtriage.diagnosis.recorded import diagnose_recording
 from torchtriage.guest.run_records import RunRecords
 from torchtriage.recorder.folder import claim
-from torchtriage.recorder.observations import observe_folder
+from torchtriage.recorder.observations import observe_folders
 from torchtriage.recorder.recording import Recording
 
 RUN = [sys.executable, "-m", "torchtriage", "run", "--out", "recording", "--json", "report.json"]
@@ -95,8 +95,8 @@ def records(folder, kind):
     return Recording(folder / "recording").of(kind)
 
 
-def explained(folder):
-    return diagnose_recording(observe_folder(folder))
+def explained(*folders):
+    return diagnose_recording(observe_folders(*folders))
 
 
 def everything_in(folder):

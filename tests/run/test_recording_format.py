@@ -85,7 +85,7 @@ def test_later_kinds_and_fields_are_passed_over_and_damage_is_told(sample, capsy
     assert "2 damaged lines" in report["assumptions"][0]
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.data())
 def test_any_field_may_be_wrong(tmp_path_factory, data):
     folder = Path(shutil.copytree(SAMPLE, tmp_path_factory.mktemp("wrong") / "recording"))

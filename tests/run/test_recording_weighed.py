@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from recorded import Staged
+from recorded import Staged, explained
 
 GIB, MIB = 2**30, 2**20
 NO_ALGORITHM = "RuntimeError: Unable to find a valid cuDNN algorithm to run convolution"
@@ -42,12 +42,22 @@ def test_what_is_no_leak(job, allocated):
     ("seconds", "warned"),
     [
         (lambda step: 0.1 + step / 500, True),
+        (lambda step: 1.0 if step < 120 else 2.0, True),
+        (lambda step: 0.01 if step < 120 else 0.03, False),
         (lambda step: 5.0 if step % 20 == 0 else 0.1, False),
         (lambda step: 3.0 if step < 5 else 0.1, False),
         (lambda step: 0.05 + random.Random(step).random() / 5, False),
         (lambda step: 0.0001 + step / 1e6, False),
     ],
-    ids=["slowing", "evaluations", "warm-up", "varying batches", "jitter"],
+    ids=[
+        "slowing",
+        "slower for long",
+        "a busy moment",
+        "evaluations",
+        "warm-up",
+        "varying batches",
+        "jitter",
+    ],
 )
 def test_slowing_steps(job, seconds, warned):
     assert ("slowing-steps" in job.steps([GIB] * 200, seconds).warnings()) == warned
@@ -119,6 +129,17 @@ def test_the_first_failure_among_nodes_is_told_from_the_cascade(tmp_path):
     assert diagnosis.findings[0].cause == "out-of-memory"
     assert "The first failure was on rank 5." in diagnosis.notes
     assert [error.part.value for error in diagnosis.errors] == ["cause", "consequence"]
+
+
+def test_nodes_without_a_shared_disk_are_one_incident(tmp_path):
+    Staged(tmp_path / "a").raises("RuntimeError: Connection closed by peer", rank=0).ends(1)
+    Staged(tmp_path / "b").raises(FULL, rank=5).ends(1)
+    assert "The first failure was on rank 5." in explained(tmp_path / "a", tmp_path / "b").notes
+
+
+def test_an_error_on_the_way_out_after_sigterm_is_not_the_cause(job):
+    job.recorder.write("signal", time=job.now, name="SIGTERM")
+    assert job.raises("AttributeError: no checkpoint yet").ends(1).best()[0] == "job-ended"
 
 
 def test_a_restart_that_trains_on_outlives_the_failure(job):

@@ -107,8 +107,8 @@ def test_host_leak_is_warned_of_in_time_and_named_after_the_kill(tmp_path):
     kept = []
     print(os.getpid(), flush=True)
     started = time.time()
-    while not select.select([0], [], [], 0.02)[0] and len(kept) < 800:
-        while len(kept) < 30 * (time.time() - started):
+    while not select.select([0], [], [], 0.02)[0] and len(kept) < 1800:
+        while len(kept) < 25 * (time.time() - started):
             kept.append(b"x" * 2**20)
         step()
     os.kill(os.getpid(), 9)

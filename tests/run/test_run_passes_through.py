@@ -165,7 +165,7 @@ def test_old_pythons_run_undisturbed(tmp_path, version):
     found = sorted(Path.home().glob(f".pyenv/versions/{version}.*/bin/python"))
     if not found:
         pytest.skip(f"pyenv has no Python {version}")
-    outcome = run(tmp_path, "print(1)\n{}['key']", python=str(found[0]))
+    outcome = run(tmp_path, "print(1)\n{}['key']", str(found[0]), {"PYTHONDONTWRITEBYTECODE": "1"})
     assert (outcome.status, outcome.stdout) == (1, "1\n")
     assert outcome.stderr.startswith("Traceback")
     assert "plain Python error" in outcome.report["summary"]

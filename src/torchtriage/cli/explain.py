@@ -46,15 +46,13 @@ def _of_logs(paths: list[str]) -> Diagnosis:
 def _with_folders(paths: list[str]) -> Diagnosis:
     # Imported here, so that explaining a log starts without them.
     from torchtriage.diagnosis.recorded import diagnose_recording
-    from torchtriage.recorder.observations import observe_folder
+    from torchtriage.recorder.observations import observe_folders
     from torchtriage.recorder.recording import is_recording
 
     folders = list({os.path.realpath(p): p for p in paths if is_recording(p)}.values())
     logs = [path for path in paths if not is_recording(path)]
     if not folders:
         return _of_logs(logs)
-    if len(folders) > 1:
-        raise UnreadableInput(f"{folders[1]}: is a second recording; explain one at a time")
-    recorded = observe_folder(Path(folders[0])).observations
+    recorded = observe_folders(*map(Path, folders)).observations
     logged = read_logs(logs).observations if logs else ()
     return diagnose_recording(Evidence((*recorded, *logged)))

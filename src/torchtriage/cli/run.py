@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import sys
+from dataclasses import replace
 
 from torchtriage.cli import output
 from torchtriage.evidence import Evidence
@@ -72,7 +73,10 @@ def run(options: argparse.Namespace) -> int:
     try:
         diagnosis = diagnose_recording(job.evidence(status))
         _say(f"recorded in {job.folder}\n" if job.folder.is_dir() else "nothing was recorded\n")
-        output.show(diagnosis, options, to_stderr=True)
+        # A job that went well gets a line or two, without the table of its environment.
+        brief = replace(diagnosis, environment=()) if status == 0 else diagnosis
+        output.show(brief, argparse.Namespace(**dict.fromkeys(_REPORTS)), to_stderr=True)
+        output.write_reports(diagnosis, options)
     except KeyboardInterrupt:
         pass
     except output.UsageError as error:

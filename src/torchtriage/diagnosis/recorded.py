@@ -20,7 +20,7 @@ from torchtriage.diagnosis.recorded_memory import memory
 from torchtriage.diagnosis.recorded_warnings import warnings
 from torchtriage.diagnosis.remedies import with_remedies
 from torchtriage.diagnosis.traced import with_operation
-from torchtriage.evidence import Assumption, Evidence, Unread
+from torchtriage.evidence import Assumption, Evidence, Topic, Unread
 from torchtriage.evidence.recording import INTERRUPTS, Job, Training, WatchedCard, WatchedHost
 
 _FROM_OUTSIDE = (
@@ -48,7 +48,7 @@ def diagnose_recording(evidence: Evidence) -> Diagnosis:
         errors=tuple(
             e for e in diagnosis.errors if e.part is Part.CAUSE or not _is_end(e, evidence)
         ),
-        notes=(*diagnosis.notes, *_lost_nodes(evidence)),
+        notes=(*diagnosis.notes, *_lost_nodes(evidence), *_versions(evidence)),
         environment=_environment(evidence, job),
         assumptions=(*diagnosis.assumptions, *gaps, *[_FROM_OUTSIDE] * (not job.watched_inside)),
         next_steps=tuple(step for step in diagnosis.next_steps if not _was_taken(step, job)),
@@ -116,6 +116,16 @@ def _lost_nodes(evidence: Evidence) -> Iterator[str]:
     lost = [f"{job.node} ({job.host})" for job in jobs if job.status is None and not job.running]
     if 0 < len(lost) < len(jobs):
         yield f"The recording of {' and '.join(lost[:3])} breaks off: look there first."
+
+
+def _versions(evidence: Evidence) -> Iterator[str]:
+    """What a maintainer asks first. The rest of the environment would not fit the screen."""
+    labels = {Topic.TORCH: "PyTorch ", Topic.DRIVER: "driver ", Topic.CARD: ""}
+    known = (
+        label + fact.value for topic, label in labels.items() for fact in evidence.facts(topic)
+    )
+    if words := ", ".join(dict.fromkeys(known)):
+        yield f"It ran with {words}."
 
 
 def _how_far(evidence: Evidence, job: Job) -> str:

@@ -18,7 +18,7 @@ from torchtriage.diagnosis.cause import (
 from torchtriage.diagnosis.incident import Incident
 from torchtriage.diagnosis.signature import Role
 from torchtriage.diagnosis.stack import Phase
-from torchtriage.evidence import Evidence
+from torchtriage.evidence import Evidence, Topic
 from torchtriage.evidence.machine import Host
 from torchtriage.evidence.recording import CardSample, Job, Training, WatchedCard, WatchedHost
 
@@ -46,7 +46,8 @@ def recorded_clues(incident: Incident) -> Verdicts:
             fix = f"Check what that line passes to {package[1]}, and try another release of it."
             importing = any("importlib" in frame.file for frame in incident.frames)
             yield "custom-kernel", Clue(AGAINST if importing else STRONG, summary=said, fix=fix)
-    if job.stopped_by and incident.root.role >= Role.STOPPED:
+    after_the_stop = incident.root.message.during_cleanup and incident.root.role >= Role.PYTHON
+    if job.stopped_by and (incident.root.role >= Role.STOPPED or after_the_stop):
         said = f"The job was told to stop with {job.stopped_by}, and nothing had failed before."
         # A scheduler's own words say more.
         worded = incident.root.owner == "job-ended" and not incident.root.message.signal
@@ -184,7 +185,9 @@ def _about_the_host(incident: Incident, host: WatchedHost, job: Job) -> Verdicts
             Clue(DECISIVE if certain else STRONG, "", tightest.quote, True, summary),
         )
     elif killed and left > _LARGE * limit and not _has_a_hidden_limit(job, last.host):
-        summary = f"A process was killed with SIGKILL, although {tight}."
+        rank = incident.evidence.fact(Topic.FIRST_FAILED_RANK)
+        who = f"Local rank {rank.value}" if rank else "A process"
+        summary = f"{who} was killed with SIGKILL, although {tight}."
         yield "job-ended", Clue(SLIGHT, "", tightest.quote, summary=summary)
         if growth:  # a limit that we cannot see, or a daemon such as earlyoom
             summary = f"{growth.summary} It was killed before that was reached."

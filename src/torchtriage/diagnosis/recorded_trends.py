@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 
 from torchtriage.diagnosis.budget import size
@@ -18,8 +19,8 @@ _LEAST_LEAK_BYTES = 8 * MIB
 _LEAST_RAM_GROWTH_IN_STEPS, _AFTER_IMPORTS, _AT_ANY_TIME = 64 * MIB, 256 * MIB, GIB
 _TEARDOWN_SECONDS = 3
 _LEAST_STEPS_FOR_PACE = 16
-_SLOWER_BY = 1.5
-_LEAST_SLOWING_SECONDS = 0.002  # less is the jitter of a busy machine
+_SLOWER_BY, _GRADUALLY_BY, _LASTING_SECONDS = 1.5, 1.05, 60
+_LEAST_SLOWING_SECONDS = 0.005  # less is the jitter of a busy machine
 
 
 @dataclass(frozen=True)
@@ -72,17 +73,19 @@ def context_bytes(card: WatchedCard) -> int | None:
 
 
 def slowing(training: Training) -> str:
-    """In words, if each part of the run was slower than the one before. The first is warm-up."""
+    """In words, if the steps get slower and slower, or have stayed slower for a long while."""
     series = _evenly([(pace.step, round(pace.seconds * 1e6)) for pace in training.paces[1:]])
     if len(series) < _LEAST_STEPS_FOR_PACE:
         return ""
-    part = len(series) // 4
-    parts = (series[:part], series[part:-part], series[-part:])
+    parts = [series[len(series) * n // 4 : len(series) * (n + 1) // 4] for n in range(4)]
     # The quickest steps of a part are those that nothing else has held up.
-    early, middle, late = (sorted(t for _, t in p)[len(p) // 4] / 1e6 for p in parts)
-    if late < _SLOWER_BY * early or late - early < _LEAST_SLOWING_SECONDS or 1.1 * late < middle:
-        return ""
-    return f"Steps slowed from {duration(early)} to {duration(late)}."
+    paces = [sorted(took for _, took in part)[len(part) // 4] / 1e6 for part in parts]
+    early, late = paces[0], paces[-1]
+    gradual = all(later > _GRADUALLY_BY * earlier for earlier, later in pairwise(paces))
+    lasting = late * (parts[-1][-1][0] - parts[-1][0][0]) >= _LASTING_SECONDS
+    if (gradual or lasting) and late >= max(_SLOWER_BY * early, early + _LEAST_SLOWING_SECONDS):
+        return f"Steps slowed from {duration(early)} to {duration(late)}."
+    return ""
 
 
 def room(host: Host) -> tuple[int, int, str]:

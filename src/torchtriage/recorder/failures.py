@@ -79,6 +79,8 @@ class _Node:
         if stop and stop.signal in INTERRUPTS:  # what a job trips over after Ctrl-C is no fault
             until = stop.time - _SIGNAL_SECONDS
             timed = [(t, m) for t, m in timed if t < until and m.exception != "KeyboardInterrupt"]
+        elif stop:
+            timed = [(t, replace(m, during_cleanup=True) if t > stop.time else m) for t, m in timed]
         return [(time, replace(m, progress=self._progress(time))) for time, m in timed]
 
     def _went_on_after(self, time: float) -> bool:

@@ -11,10 +11,12 @@ from torchtriage.recorder.recording import Recording, UnreadableRecording, is_ru
 from torchtriage.recorder.stops import stop_of
 
 
-def observe_folder(folder: Path) -> Evidence:
-    recording = Recording(folder)
+def observe_folders(first: Path, *others: Path) -> Evidence:
+    recording = Recording(first)
+    for folder in others:
+        recording.add(folder)
     if not recording.of("start"):
-        raise UnreadableRecording(f"{folder}: is a recording, but its records are lost or damaged")
+        raise UnreadableRecording(f"{first}: is a recording, but its records are lost or damaged")
     return observe(recording)
 
 

@@ -45,6 +45,12 @@ class Recording:
         self.notes: list[str] = []
         self.printed: dict[str, dict[str, str]] = defaultdict(dict)  # by node, then by file
         self._records: dict[tuple[str, str], list[Record]] = defaultdict(list)
+        self.add(folder, node, unwritten)
+
+    def add(
+        self, folder: Path, node: str = "node-*", unwritten: Iterable[tuple[str, bytes]] = ()
+    ) -> None:
+        """Nodes that share no disk each have a folder of their own."""
         extra: dict[Path, bytes] = defaultdict(bytes)
         for name, lines in unwritten:
             extra[folder.joinpath(*Path(name).parts[-2:])] += b"\n" + lines
@@ -59,10 +65,11 @@ class Recording:
             )
         for path in paths:
             content = self._content(path) + extra[path]
+            name = path.parent.name if folder == self.folder else str(path.parent)
             if path.suffix == ".log":
-                self.printed[path.parent.name][str(path)] = content.decode(errors="replace")
+                self.printed[name][str(path)] = content.decode(errors="replace")
             else:
-                self._parse(path, content, 1 + total_bytes // _BYTES_READ_WHOLE)
+                self._parse(path, name, content, 1 + total_bytes // _BYTES_READ_WHOLE)
         for records in self._records.values():
             records.sort(key=lambda record: record["time"])
 
@@ -86,10 +93,10 @@ class Recording:
             self.notes.append(f"{path}: {error.strerror}")
         return b""
 
-    def _parse(self, path: Path, content: bytes, stride: int) -> None:
-        node, stem = path.parent.name, path.stem.partition(".recent-")[0]
+    def _parse(self, path: Path, node: str, content: bytes, stride: int) -> None:
+        stem = path.stem.partition(".recent-")[0]
         place = {"node": node, "process": f"{node}/{stem}", "source": str(path)}
-        lines, damaged, passed = content.split(b"\n"), 0, dict.fromkeys(_SERIES, -1)
+        lines, damaged, passed = (content + b" ").splitlines(), 0, dict.fromkeys(_SERIES, -1)
         for number, line in enumerate(lines, start=1):
             if stride > 1 and number < len(lines) - _LAST_LINES and line.startswith(_SERIES):
                 kind = line[: line.index(b'"', 10) + 1]
@@ -119,15 +126,15 @@ def is_recording(path: str) -> bool:
 def is_running(recording: Recording, start: Record) -> bool:
     if recording.of("end", start["node"]):
         return False
+    is_heard = abs(time.time() - recording.last_seen(start["node"])) < _SILENCE_SECONDS
     if start["host"] != socket.gethostname():
-        return abs(time.time() - recording.last_seen(start["node"])) < _SILENCE_SECONDS
+        return is_heard
     try:
-        recorder = psutil.Process(start["pid"])
-        # A later process may have been given the pid.
-        age = start["time"] - recorder.create_time()
-        return -2 < age < _SILENCE_SECONDS and recorder.status() != psutil.STATUS_ZOMBIE
+        status = psutil.Process(start["pid"]).status()
     except (psutil.Error, ValueError, OverflowError):
         return False
+    # A process that has been given the same pid writes nothing here.
+    return status == psutil.STATUS_STOPPED or (is_heard and status != psutil.STATUS_ZOMBIE)
 
 
 def quote(record: Record, text: str) -> Quote:

@@ -54,14 +54,8 @@ class Relay:
         while self._thread and self._thread.is_alive() and patience and self._total_bytes < limit:
             before = self._total_bytes
             self._thread.join(_QUIET_SECONDS)
-            if self._reading and not self._has_more():
+            if self._reading and not _has_more(self.source):
                 patience = patience - 1 if self._total_bytes > before else 0
-
-    def _has_more(self) -> bool:
-        """Windows cannot be asked this of a pipe."""
-        with contextlib.suppress(OSError):
-            return bool(select.select([self.source], [], [], 0)[0])
-        return False
 
     def copy_size(self) -> None:
         if sys.platform != "win32" and self.is_terminal and not self.finished:
@@ -98,7 +92,7 @@ class Relay:
                 self._waiting_bytes -= len(self._waiting.popleft())
 
 
-def _channel(is_terminal: bool) -> tuple[int, int] | tuple[None, None]:
+def _channel(is_terminal: bool) -> tuple[int | None, int | None]:
     if not is_terminal:
         return os.pipe()
     if sys.platform == "win32":
@@ -113,6 +107,13 @@ def _channel(is_terminal: bool) -> tuple[int, int] | tuple[None, None]:
     modes[1] &= ~termios.OPOST  # the real terminal turns line ends, once
     termios.tcsetattr(sink, termios.TCSANOW, modes)
     return source, sink
+
+
+def _has_more(source: int | None) -> bool:
+    """Windows cannot be asked this of a pipe."""
+    with contextlib.suppress(OSError):
+        return source is not None and bool(select.select([source], [], [], 0)[0])
+    return False
 
 
 def _same_file(one: int, other: int) -> bool:

@@ -68,9 +68,8 @@ class CardSampler:
     def sample(self) -> None:
         for xid in self._nvml.new_xids():
             count = self._xids[xid.uuid, xid.code] = self._xids.get((xid.uuid, xid.code), 0) + 1
-            write = self._records.write_recent
-            if count <= _MAX_REPEATS_OF_AN_XID:
-                write = self._records.write
+            records = self._records
+            write = records.write if count <= _MAX_REPEATS_OF_AN_XID else records.write_recent
             write("xid", uuid=xid.uuid, code=xid.code)
         if states := [self._nvml.state(gpu) for gpu in self._nvml.gpus]:
             known = self._tree.pids

@@ -1,5 +1,6 @@
 """The fields of a recording's records. They are promised for ever: add, and never change one."""
 
+from itertools import repeat
 from typing import Any
 
 # A dict has these fields, a list has such items, and a tuple is any one of its members.
@@ -148,14 +149,17 @@ def fields(source: Any, shape: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fits(value: Any, shape: Any) -> bool:
-    if shape is int or shape is float:
-        return type(value) is shape and -_LARGEST < value < _LARGEST
-    if isinstance(shape, dict):
-        return isinstance(value, dict) and all(_fits(value.get(k), s) for k, s in shape.items())
-    if isinstance(shape, tuple):
+    # A long run has many values to check, so the commonest cases come first.
+    kind = type(value)
+    if kind is int or kind is float:
+        allowed = shape is kind or (type(shape) is tuple and kind in shape)
+        return allowed and bool(-_LARGEST < value < _LARGEST)
+    if type(shape) is tuple:
         return any(_fits(value, member) for member in shape)
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
+    if kind is dict and type(shape) is dict:
+        return all(map(_fits, map(value.get, shape), shape.values()))
+    if kind is list and type(shape) is list:
+        return all(map(_fits, value, repeat(shape[0])))
     if shape is _TEXTS:
-        return isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
-    return value is None if shape is None else isinstance(value, shape)
+        return kind is dict and all(type(text) is str for text in value.values())
+    return value is None if shape is None else kind is shape
