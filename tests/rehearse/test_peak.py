@@ -98,8 +98,8 @@ def test_a_search_that_runs_out_of_time_makes_the_peak_a_lower_bound(rehearse):
 
 def test_guessed_sizes_give_a_range(rehearse):
     report, _ = rehearse("""
-        out = model(torch.zeros(4096, 1).cuda())
-        chosen = out[out > 0].repeat(16)
+        out = torch.randn(8192, 8192, device='cuda') @ torch.randn(8192, 8192, device='cuda')
+        chosen = out[out > 0].repeat(4)
     """)
     card = report["memory"][0]
     assert card["peak_allocated_bytes"] - card["least_allocated_bytes"] >= 1024 * MIB

@@ -23,7 +23,6 @@ from torchtriage.diagnosis.rehearsed_failures import (
     quote_at,
 )
 from torchtriage.diagnosis.rehearsed_memory import with_memory
-from torchtriage.diagnosis.remedies import with_remedies
 from torchtriage.evidence import (
     Assumption,
     Caution,
@@ -57,7 +56,7 @@ def diagnose_rehearsal(evidence: Evidence) -> Diagnosis:
         coverage=coverage,
         files=tuple({change.path: change for change in evidence.all(FileChange)}.values()),
     )
-    diagnosis = with_remedies(with_memory(diagnosis, evidence), evidence)
+    diagnosis = with_memory(diagnosis, evidence)
     found = {finding.cause for finding in diagnosis.findings}
     return replace(
         diagnosis, warnings=tuple(it for it in diagnosis.warnings if it.cause not in found)

@@ -8,6 +8,7 @@ from torchtriage.diagnosis.budget import size
 from torchtriage.diagnosis.causes import CAUSES
 from torchtriage.diagnosis.findings import Confidence, Diagnosis, Finding, Verdict
 from torchtriage.diagnosis.rehearsed_picture import picture
+from torchtriage.diagnosis.remedies import with_remedies
 from torchtriage.evidence import Evidence, Shortage
 from torchtriage.evidence.memory import CardUse
 from torchtriage.evidence.training import TrainingLoop
@@ -59,30 +60,31 @@ def account_of(shortage: Shortage) -> tuple[str, str, tuple[str, ...]]:
 
 def with_memory(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     cards = evidence.all(CardUse)
-    findings = diagnosis.findings
-    refused = bool(findings) and findings[0].cause in FULL_CARD_CAUSES
-    piled = next(filter(None, map(rehearsed_piles.fault, cards)), None)
-    if piled and not refused:
-        findings = (*findings, piled)
-    warnings = [warning for card in cards for warning in rehearsed_piles.warnings(card)]
-    one_a_line = {warning.location: warning for warning in reversed(warnings)}
-    others = (
-        it
-        for it in diagnosis.warnings
-        if it.cause != "memory-leak" or it.location not in one_a_line
-    )
+    refused = any(finding.cause in FULL_CARD_CAUSES for finding in diagnosis.findings)
+    piled = None if refused else next(filter(None, map(rehearsed_piles.fault, cards)), None)
+    leaks = {it.location: it for card in cards for it in rehearsed_piles.warnings(card)}
+    others = [
+        it for it in diagnosis.warnings if it.cause != "memory-leak" or it.location not in leaks
+    ]
     margin = () if refused or piled else _margin(evidence)
     notes = [note for card in cards for note in rehearsed_piles.assumptions(card)]
     notes += _range(max(cards, key=_fullness))
-    return replace(
+    diagnosis = replace(
         diagnosis,
-        verdict=Verdict.FAULT if findings else diagnosis.verdict,
-        headline=findings[0].summary if findings else diagnosis.headline,
-        findings=findings,
-        next_steps=() if piled else diagnosis.next_steps,
-        warnings=(*reversed(one_a_line.values()), *margin, *others),
+        warnings=(*leaks.values(), *margin, *others),
         assumptions=tuple(dict.fromkeys([*notes, *diagnosis.assumptions])),
         memory=tuple(map(picture, cards)),
+    )
+    diagnosis = with_remedies(diagnosis, evidence)  # before the pile, which they would not cure
+    if not piled:
+        return diagnosis
+    findings = (*diagnosis.findings, piled)
+    return replace(
+        diagnosis,
+        verdict=Verdict.FAULT,
+        headline=findings[0].summary,
+        findings=findings,
+        next_steps=(),
     )
 
 

@@ -13,7 +13,7 @@ from torchtriage.diagnosis.memory_picture import (
     Share,
     Timeline,
 )
-from torchtriage.evidence.memory import CardUse
+from torchtriage.evidence.memory import CardUse, Holding
 
 _MOST_SHARES = 20
 _WIDEST_MODULE = 0.2  # of all modules' memory; one that has more is shown by its children
@@ -38,14 +38,18 @@ def picture(card: CardUse) -> CardMemory:
 
 
 def _peak(card: CardUse) -> Peak:
-    kinds = [(held.kind, held.nbytes) for held in card.holdings]
-    # A pile may be at its highest in a step that was skipped.
-    kinds.append(("piled up", card.peak_allocated_bytes - sum(nbytes for _, nbytes in kinds)))
+    holdings = list(card.holdings)
+    if pile := max(card.piles, key=lambda it: it.highest_bytes, default=None):
+        skipped_bytes = card.peak_allocated_bytes - sum(held.nbytes for held in holdings)
+        holdings.append(
+            Holding("piled up", "", pile.keeper.source, pile.keeper.line, skipped_bytes)
+        )
+    kinds = [(held.kind, held.nbytes) for held in holdings]
     kinds.append(("cache", card.peak_reserved_bytes - card.peak_allocated_bytes))
     kinds.append(("context", card.context_bytes))
     modules = [(held.module.split("."), held.nbytes) for held in card.holdings if held.module]
     widest = _WIDEST_MODULE * sum(nbytes for _, nbytes in modules)
-    lines = ((f"{held.file}:{held.line}", held.nbytes) for held in card.holdings if held.file)
+    lines = ((f"{held.file}:{held.line}", held.nbytes) for held in holdings if held.file)
     return Peak(_shares(kinds), _shares(_subtrees(modules, widest)), _shares(lines))
 
 

@@ -15,7 +15,7 @@ _KEEP_NO_GRAPHS = (
 _KEEP_ON_THE_HOST = "Move what is kept off the card, with .detach().cpu(), or keep only the latest."
 _NO_GRAD = "Run this loop under torch.no_grad()."
 _TRAINERS_PREDICTIONS = (
-    "Set eval_accumulation_steps=1 in TrainingArguments, or reduce the logits with "
+    "Give the Trainer eval_accumulation_steps=1, or reduce the logits with "
     "preprocess_logits_for_metrics."
 )
 
@@ -26,8 +26,10 @@ def is_leak(pile: Pile) -> bool:
 
 
 def culprit(card: CardUse) -> Pile | None:
-    """The pile without which the job would have fitted."""
-    piles = (pile for pile in card.piles if pile.is_projected and pile.fitted_without)
+    """The pile that accounts for most of what the card cannot hold."""
+    piles = (
+        pile for pile in card.piles if pile.is_projected and (pile.fitted_without or is_leak(pile))
+    )
     pile = max(piles, key=lambda it: it.highest_bytes, default=None)
     return pile if pile and 0 < -card.spare_bytes <= 2 * pile.highest_bytes else None
 
@@ -42,6 +44,8 @@ def fault(card: CardUse) -> Finding | None:
         batch = f"batch {pile.fills_at_turn:,} of " if pile.fills_at_turn else ""
         when = f"{batch}the loop at {pile.loop}"
     summary = f"{_what_grows(pile)} The real run would fill the {card.name} at about {when}."
+    if not pile.fitted_without:
+        summary = f"{_what_grows(pile)} The {card.name} is too small even without that."
     cause = "memory-leak" if is_leak(pile) else "out-of-memory"
     return _finding(cause, Confidence.LIKELY, summary, pile)
 

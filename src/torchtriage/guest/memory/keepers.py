@@ -250,7 +250,7 @@ class Bounds:
             right = self._number(node.right) or UNKNOWN
             return float(_ARITHMETIC[type(node.op)](self._number(node.left), right))
         value = node.value if isinstance(node, ast.Constant) else paths.read(node, self._variables)
-        return value if type(value) is int else UNKNOWN  # type: ignore[return-value]
+        return value if type(value) is int else UNKNOWN
 
 
 def _comparisons(tests: list[ast.expr]) -> list[ast.Compare]:

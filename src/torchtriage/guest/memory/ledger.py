@@ -53,7 +53,7 @@ class Ledger:
         self.full_at_step: int | None = None
         self.points: list[tuple[int, int, int, int, str]] = []
         self.peak_is_new = False
-        self._peak, self._peak_serial, self._peak_unseen = 0, 0, 0
+        self._peak, self._peak_serial = 0, 0
         self._freed_since_peak: list[Allocation] = []
         self._per_point, self._point_highest = 1, 0
 
@@ -74,7 +74,7 @@ class Ledger:
             if used > self.recent_highest:
                 self.recent_highest = used
             if used > self._peak:
-                self._peak, self._peak_serial, self._peak_unseen = used, serial, self.unseen_bytes
+                self._peak, self._peak_serial = used, serial
                 self._freed_since_peak.clear()
                 self.peak_is_new = True
                 self.reach(used, self._step())
@@ -117,11 +117,9 @@ class Ledger:
             kind, module, site = origin = allocation.note[1]
             kind = _WORKSPACES if allocation.label else _PILED_UP if origin in self.piled else kind
             shares[kind, module, site] += allocation.size
-        shares[_PILED_UP, "", ("", 0)] += self._peak_unseen
         return [
             {"kind": kind, "module": module, "file": file, "line": line, "nbytes": nbytes}
             for (kind, module, (file, line)), nbytes in shares.items()
-            if nbytes
         ]
 
     def guessed_bytes(self) -> int:

@@ -152,7 +152,8 @@ class Repetition:
             self._settle()
 
     def _settle(self) -> None:
-        first, last = self._rising[0], self._rising[-1]
+        # What the first turn kept may have been made elsewhere, as before a first `torch.cat`.
+        first, last = self._rising[-_RISES_OF_A_STEP:][0], self._rising[-1]
         self._settled = True
         rates = {}
         for key in self._suspects:

@@ -65,7 +65,7 @@ def loaded_aside(loader: DataLoader[Any], indices: list[Any]) -> Iterator[Any]:
     batched = loader.batch_sampler is not None
     search = Search(
         loader.dataset,
-        **{"batch_sampler": indices} if batched else {"sampler": indices, "batch_size": None},  # type: ignore[arg-type]
+        **{"batch_sampler": indices} if batched else {"sampler": indices, "batch_size": None},
         collate_fn=loader.collate_fn,
         # A dataset that is meant for workers may open files that must not be inherited.
         num_workers=loader.num_workers,

@@ -94,6 +94,7 @@ class Run:
                 uses_sampler="torchtriage.training.sampler" in sys.modules,
             )
         if self.pace.seconds_left <= 0:
+            self.books.doubts["time"] = "The time budget ran out before the script ended."
             self.stop("the time budget ran out (--time-budget raises it)")
 
     def stop(self, why: str) -> NoReturn:
