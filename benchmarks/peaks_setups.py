@@ -127,8 +127,11 @@ def h100(row):
 
     torch.cuda.reset_peak_memory_stats()
     for _ in range(5):
+        before = peaks()
         with sdpa_kernel(FUSED_ATTENTION):
             step()
+        if peaks() == before:  # it has settled, and these are the slowest rows
+            break
     return peaks()
 
 

@@ -128,6 +128,7 @@ class _Collective:
         if self._reduction in ("BAND", "BOR", "BXOR"):
             machine.refuse(Refusal(f"Cannot use ReduceOp.{self._reduction} with NCCL"), ValueError)
         group.last_device = device
+        machine.memory_of(device).load("nccl")
         self._card = machine.positions[device]
 
     def barrier(self, token: Tensors) -> None:

@@ -50,6 +50,8 @@ def _backward(recipe: Recipe, call: Call) -> None:
 
 def _run(recipe: Recipe, call: Call, output: tuple[int, ...], direction: Pass) -> None:
     tensor = call["input"]
+    if not tensor.numel():
+        return
     axes = tensor.dim() - 2
     stride, padding, dilation = (
         tuple(call[name]) * (axes // len(call[name])) for name in ("stride", "padding", "dilation")
