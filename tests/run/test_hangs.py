@@ -143,6 +143,19 @@ def test_ranks_that_disagree_need_no_flag(tmp_path, warm_python):
     assert outcome.report["findings"][0]["location"]["line"] == line_of(script, "# differs")
 
 
+def test_ranks_that_reduce_unequal_sizes(tmp_path, warm_python):
+    script = f"""{TRAINING}
+    import resource, signal
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the survivor is to notice for itself
+    before = lambda rank, step: dist.all_reduce(torch.ones(3 + 1000 * rank))  # differs{FORKED}
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    finding = run_command(tmp_path, [*RUN, warm_python, "job.py"]).report["findings"][0]
+    assert finding["cause"] == "rank-desync"
+    assert finding["location"]["line"] == line_of(script, "# differs")
+
+
 QUOTE = Quote("", "stall", 1)
 OWN = (Frame("train.py", 7, "main", "load()"),)
 IN_A_BARRIER = (*OWN, Frame("/lib/site-packages/torch/distributed/distributed_c10d.py", 1, "f"))

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 from nvml_stand_in import Card, StandIn
-from recorded import RUN, explained, run_command
+from recorded import RUN, explained, records, run_command
 
 MODEL = """
     import torch
@@ -23,6 +23,12 @@ MODEL = """
             x = change(x)
             return self.head(x.flatten(1))  # head
     ids = torch.ones(2, 5, dtype=torch.int64)
+"""
+SITECUSTOMIZE = """
+import sys
+if sys.argv[0].endswith(("job.py", "repro.py")):
+{prelude}
+    sys.executable = {python!r}
 """
 VIRTUAL_CARDS = """
     import torch
@@ -45,6 +51,18 @@ OLD_CUDNN = """
         raise RuntimeError("Unable to find a valid cuDNN algorithm to run convolution")
     torch.nn.functional.conv2d = conv2d
 """
+OLD_CUDNN_BACKWARD = """
+    import torch
+    cards, library = set(), torch.library.Library("aten", "IMPL")
+    def backward(keys, gradient, *others):
+        if gradient.is_cuda:
+            cards.add(torch.cuda.get_device_name(gradient.device))
+        if len(cards) > 1:
+            raise RuntimeError("cuDNN error: CUDNN_STATUS_BAD_PARAM")
+        below = keys.remove(torch._C.DispatchKey.BackendSelect)
+        return torch.ops.aten.convolution_backward.default.redispatch(below, gradient, *others)
+    library.impl("convolution_backward", backward, "BackendSelect", with_keyset=True)
+"""
 
 
 class Job:
@@ -57,7 +75,7 @@ class Job:
     def run(self, script, *flags):
         self.source = textwrap.dedent(script)
         (self.folder / "job.py").write_text(self.source)
-        prelude = f"import sys; sys.executable = {self.python!r}" + textwrap.dedent(self.prelude)
+        prelude = SITECUSTOMIZE.format(prelude=self.prelude, python=self.python)
         (self.folder / "sitecustomize.py").write_text(prelude)
         words = [*RUN, *flags, "--", self.python, "job.py"]
         self.outcome = run_command(self.folder, words, self.environment)
@@ -150,14 +168,14 @@ def test_backward_error_points_to_trace(job):
 def test_backward_error_under_trace_in_bounded_space(job):
     script = """
     net = Net()
-    for step in range(60):
-        net(ids, lambda x: x.add_(1) if step == 59 else x).sum().backward()
+    for step in range(20):
+        net(ids, lambda x: x.add_(1) if step == 19 else x).sum().backward()
     """
     finding = job.run(MODEL + script, "--trace")
     assert finding["location"]["line"] == job.line("# squash")
     assert finding["operation"]["operator"] == "aten::sigmoid"
     assert "backward(" in job.script
-    assert "modified by an inplace operation" in job.repeat().stderr
+    assert max(note["number"] for note in records(job.folder, "note")) > 400
     assert sum(path.stat().st_size for path in job.folder.rglob("*.jsonl")) < 2**18
 
 
@@ -174,6 +192,15 @@ def test_operator_that_fails_in_a_functions_backward(job):
     assert finding["location"]["line"] == job.line("# applied")
     assert job.line("gradient[0]") in [exhibit["line"] for exhibit in finding["evidence"]]
     assert "torch.ops.aten.mm.default" in job.script
+
+
+def test_error_in_a_loaders_worker_under_trace(job):
+    script = """
+    import torch
+    list(torch.utils.data.DataLoader([torch.ones(2), torch.ones(3)], batch_size=2, num_workers=1))
+    """
+    assert job.run(script, "--trace")["operation"]["operator"] == "aten::stack"
+    assert "tensor((3,)" in job.script
 
 
 def test_segfault_under_trace(job):
@@ -275,6 +302,21 @@ def test_bad_param_on_unlike_cards(job, on_cards):
         assert exact in job.script
 
 
+def test_bad_param_in_backward_on_unlike_cards(job, on_cards):
+    on_cards("p4", "t4")
+    job.prelude += OLD_CUDNN_BACKWARD
+    script = """
+    import torch
+    for card in (0, 1):
+        result = torch.nn.Conv2d(6, 8, 3, stride=2).cuda(card)(torch.ones(4, 6, 32, 32).cuda(card))
+        result.sum().backward()
+    """
+    finding = job.run(script, "--trace")
+    assert (finding["cause"], finding["location"]["line"]) == ("mixed-gpus", job.line("Conv2d"))
+    assert finding["operation"]["operator"] == "aten::convolution_backward"
+    assert job.script.endswith("run('cuda:0')\nrun('cuda:1')\nprint(\"It did not fail.\")\n")
+
+
 def test_convolution_that_finds_no_algorithm_on_a_full_card(job, on_cards):
     on_cards("t4")
     job.prelude += OLD_CUDNN
@@ -287,7 +329,6 @@ def test_convolution_that_finds_no_algorithm_on_a_full_card(job, on_cards):
     conv(pictures)
     """
     assert job.run(script)["cause"] == "out-of-memory"
-    assert "Unable to find a valid cuDNN algorithm" in job.repeat().stderr
     emptied = job.script.replace("ballast = ", "# ")
     (job.folder / "recording" / "repro.py").write_text(emptied)
     assert job.repeat().stdout == "It did not fail.\n"

@@ -29,6 +29,7 @@ SIGNATURES = (
         _queue.Empty
         ChildFailedError
         ProcessRaisedException
+        Process * terminated with the following error
         CalledProcessError
         in DataLoader worker process
         in pin memory thread for device

@@ -12,6 +12,7 @@ _COLLECTIVE_CODE = re.compile(r"torch[/\\](distributed[/\\]|nn[/\\]parallel[/\\]
 _BACKWARD_CODE = re.compile(r"torch[/\\]autograd[/\\](__init__|graph)")
 # Other collectives may take tensors of different sizes.
 _SAME_SIZES = ("all_reduce", "broadcast", "reduce")
+_MAX_RANKS = 2**18
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Hang:
     @cached_property
     def silent_ranks(self) -> list[int]:
         heard = {stall.rank for stall in self.stalls}
-        ranks = range(self.anchor.world_size if self.waiting else 0)
+        ranks = range(min(self.anchor.world_size, _MAX_RANKS) if self.waiting else 0)
         return [rank for rank in ranks if rank not in heard]
 
     @property

@@ -32,7 +32,7 @@ def with_hangs(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     hang = hang_among(evidence.all(Stall))
     differing = disagreement(evidence.all(LastCollectives))
     if not (hang or differing):
-        return diagnosis
+        return _placed_at_a_rank(diagnosis, evidence)
     explained = _has_its_own_cause(diagnosis, evidence)
     if hang and not (explained or hang.anchor.ended):
         return led_by(_finding(hang, differing), diagnosis)
@@ -65,6 +65,16 @@ def live_warnings(evidence: Evidence) -> Iterator[tuple[str, str]]:
         lines.append("  The job is left running. Ctrl-C ends it, and gives the diagnosis.")
         key = tuple((s.rank, None if s.busy else stack.users_line(s.frames)) for s in hang.stalls)
         yield str(key), "\n".join(lines)
+
+
+def _placed_at_a_rank(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """gloo aborts a rank from a thread of its own. The collective is in the others' tracebacks."""
+    if not diagnosis.findings or diagnosis.findings[0].cause != "rank-desync":
+        return diagnosis
+    best, *others = diagnosis.findings
+    lines = (stack.users_line(m.frames) for m in evidence.all(Message) if m.rank is not None)
+    location = best.location or next(filter(None, lines), None)
+    return replace(diagnosis, findings=(replace(best, location=location), *others))
 
 
 def _has_its_own_cause(diagnosis: Diagnosis, evidence: Evidence) -> bool:

@@ -30,8 +30,8 @@ _NOT_OF_AN_OPERATION = {
     *("fork-after-cuda", "memory-leak", "memory-held-elsewhere"),
 }
 _SYNCHRONISING = re.compile("CUDA_LAUNCH_BLOCKING|run --trace")
-_ONLY_LAYERS = "With this PyTorch, --trace sees only the layers of torch.nn. From 2.2, it sees all."
-_NO_OPERATION = "No operation of PyTorch's was running when the job failed."
+_ONLY_LAYERS = "With this PyTorch, --trace sees only the layers of torch.nn. From 2.1, it sees all."
+_NO_OPERATION = "--trace saw none of PyTorch's operations fail: look at the code around them."
 
 
 def with_operation(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:

@@ -51,7 +51,8 @@ def frames_of(stack: places.Stack) -> list[dict[str, Any]]:
 
 def install() -> None:
     autocast = getattr(torch, "autocast", torch.cuda.amp.autocast)
-    for manager in (autocast, torch.no_grad, torch.set_grad_enabled):
+    inference_mode = getattr(torch, "inference_mode", None)
+    for manager in filter(None, (autocast, torch.no_grad, torch.set_grad_enabled, inference_mode)):
         _keep_state_on_leaving(manager)
     _gather_before_wrapping(torch._utils.ExceptionWrapper)
 

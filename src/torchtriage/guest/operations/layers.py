@@ -53,7 +53,7 @@ def call_in(stack: places.Stack) -> dict[str, Any] | None:
         if type(layer).forward is kind.forward:
             # The call's frame still has the arguments that `forward` may have reassigned.
             given = next(f for f in reversed(own) if f.f_code.co_name == "_call_impl").f_locals
-            return layer_call(layer, given.get("args", given.get("input")), given["kwargs"])
+            return layer_call(layer, given["args" if "args" in given else "input"], given["kwargs"])
         for frame in own:
             if frame.f_code is getattr(kind.forward, "__code__", None):
                 return layer_call(layer, (), dict(list(_arguments_in(frame).items())[1:]))

@@ -27,11 +27,16 @@ class Notes:
 
     def start(self, note: dict[str, Any]) -> int:
         number = next(self._numbers)
-        self._records.write_recent("note", number=number, rank=places.rank(), **note)
+        self._write("note", number=number, rank=places.rank(), **note)
         return number
 
     def finish(self, number: int) -> None:
-        self._records.write_recent("done", series="note", number=number)
+        self._write("done", number=number)
+
+    def _write(self, kind: str, **fields: Any) -> None:
+        # A loader's workers are many and short-lived. Their errors carry their notes home.
+        if not torch.utils.data.get_worker_info():
+            self._records.write_recent(kind, series="trace", **fields)
 
     @contextlib.contextmanager
     def around(
@@ -40,8 +45,7 @@ class Notes:
         """Runs the block in step with the cards of the operands."""
         note = None
         with contextlib.suppress(Exception):
-            # A loader's workers are many and short-lived, and use no card.
-            note = None if torch.utils.data.get_worker_info() else make_note()
+            note = make_note()
         if note is None:
             yield None
             return
@@ -70,7 +74,7 @@ def note_of(call: dict[str, Any], stack: places.Stack) -> dict[str, Any]:
             _module_paths[innermost] = places.module_path(stack)
         module = _module_paths[innermost]
     return {
-        "calls": [{**call, "state": state.current()}],
+        "calls": [{**call, "state": state.recent()}],
         "frames": clues.frames_of(own[-_MAX_FRAMES:]),
         "module": module,
         "backward": False,
@@ -86,11 +90,12 @@ def in_backward(note: dict[str, Any]) -> dict[str, Any]:
 def pin(error: Exception, note: dict[str, Any]) -> None:
     """The innermost note gives the place. Those around it add other ways to repeat the failure."""
     with contextlib.suppress(Exception):
-        kept = clues.of(error)
+        kept, exact = clues.of(error), {"state": state.current()}
+        calls = [call if "then_backward" in call else {**call, **exact} for call in note["calls"]]
         if "frames" not in kept:
-            kept.update(note, cards=state.cards())
+            kept.update(note, calls=calls, cards=state.cards())
         elif kept["backward"] == note["backward"]:
-            kept["calls"] = [*note["calls"], *kept["calls"]]
+            kept["calls"] = [*calls, *kept["calls"]]
 
 
 def _cards_of(operands: Iterable[Any]) -> Iterator[torch.device]:

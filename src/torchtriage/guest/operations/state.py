@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import os
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +36,7 @@ _SWITCHES = (
     ("backends.cuda.enable_cudnn_sdp", "backends.cuda.cudnn_sdp_enabled", True),
     ("backends.cuda.enable_math_sdp", "backends.cuda.math_sdp_enabled", True),
 )
+_FLAGS_KEPT_SECONDS = 0.05
 _VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUBLAS_WORKSPACE_CONFIG"),
     *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "NVIDIA_TF32_OVERRIDE"),
@@ -50,6 +53,17 @@ def current() -> dict[str, Any]:
         "autocast": dict(_autocast()),
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }
+
+
+def recent() -> dict[str, Any]:
+    """For each of thousands of notes a second. The modes are exact; a flag may be a moment old."""
+    moment = int(time.monotonic() / _FLAGS_KEPT_SECONDS)
+    return _at(moment, torch.is_grad_enabled(), str(list(_autocast())))
+
+
+@functools.lru_cache(maxsize=8)
+def _at(*_: object) -> dict[str, Any]:
+    return current()
 
 
 def _flags() -> Iterator[tuple[str, Any]]:

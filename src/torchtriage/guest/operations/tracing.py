@@ -1,4 +1,4 @@
-"""Traces every operator, through PyTorch's dispatch and function modes (torch 2.0 and later)."""
+"""Traces every operator, through PyTorch's dispatch and function modes (torch 2.1 and later)."""
 
 from __future__ import annotations
 
@@ -61,9 +61,9 @@ class _Operators(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, notes: Notes, origins: Origins) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._notes, self._origins = notes, origins
-        self._next_node = torch.autograd._get_sequence_nr()
+        self._next_node = _C._autograd._get_sequence_nr()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -82,7 +82,7 @@ class _Operators(TorchDispatchMode):
         recomputing = torch.is_grad_enabled() and _within(stack, "checkpoint.py") is not None
         if node is not None and not recomputing:
             note.update(self._origins.of(node) or {}, calls=note["calls"], backward=True)
-        elif (next_node := torch.autograd._get_sequence_nr()) != self._next_node:
+        elif (next_node := _C._autograd._get_sequence_nr()) != self._next_node:
             self._next_node = next_node
             origin, applied = note, _within(stack, "function.py")
             if applied and not torch.is_grad_enabled():

@@ -63,9 +63,9 @@ def reproduce(recording: Recording, records: RunRecords, node: str) -> None:
 
 
 def drafts_for(failure: Record) -> list[Draft]:
-    """The most readable first: the layer, then the function, then the operator."""
+    """The layer, the function, the operator; and last, a forward call with its whole backward."""
     drafts, problems = [], []
-    for call in failure["calls"]:
+    for call in sorted(failure["calls"], key=lambda call: "then_backward" in call):
         try:
             drafts += [
                 Draft(write_script(failure, call, staging), staging, call)
