@@ -160,6 +160,15 @@ def test_many_steps_take_few_records_and_two_optimizers_count_once(tmp_path):
     assert len(notes) < 1300
 
 
+def test_a_fault_in_noting_steps_is_a_gap_and_does_not_reach_the_job(tmp_path):
+    steps = Steps(Staged(tmp_path).process)  # it has no torch to ask
+    for _ in range(3):
+        steps._stepped(Optimizer)
+    assert explained(tmp_path).assumptions == (
+        "The recording has a gap: steps could not be noted (AttributeError).",
+    )
+
+
 def test_what_is_said_again_and_again_keeps_its_start_and_its_end(tmp_path):
     writer = RunRecords(str(tmp_path), "box-7")
     for number in range(2000):

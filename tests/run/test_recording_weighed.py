@@ -30,9 +30,16 @@ def test_a_leak_is_told_with_the_step_that_fills_the_card(job):
         [GIB + min(step, 30) * 50 * MIB for step in range(300)],
         [GIB + step % 70 * 50 * MIB for step in range(340)],
         [GIB + random.Random(step).randrange(GIB) for step in range(300)],
+        [GIB + step * 8 * MIB for step in range(10)],
         [GIB + 512 * step for step in range(300)],
     ],
-    ids=["a bounded history", "emptied each epoch", "varying batches", "too slow to matter"],
+    ids=[
+        "a bounded history",
+        "emptied each epoch",
+        "varying batches",
+        "too early to tell",
+        "too slow to matter",
+    ],
 )
 def test_what_is_no_leak(job, allocated):
     assert job.steps(allocated).warnings() == {}

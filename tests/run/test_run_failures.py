@@ -51,6 +51,14 @@ def test_forward_error_is_explained_alike_by_run_and_by_explain(tmp_path, warm_p
     assert explained(moved).headline == outcome.report["summary"]
 
 
+@pytest.mark.skipif("OLD_PYTHON" not in os.environ, reason="OLD_PYTHON: Python 3.8 with torch 1.7")
+def test_steps_and_a_forward_error_on_torch_1_7(tmp_path):
+    script = TRAINING + "\n    step()\n    step()\n    model(torch.ones(2, 5))"
+    outcome = run(tmp_path, script, os.environ["OLD_PYTHON"])
+    assert (outcome.best[0], outcome.report["assumptions"]) == ("shape-mismatch", [])
+    assert [note["step"] for note in records(tmp_path, "steps")] == [1, 2]
+
+
 def test_segfault_is_placed_at_its_line(tmp_path):
     outcome = run(tmp_path, "import ctypes\ndef load():\n    ctypes.string_at(0)\nload()")
     assert (outcome.status, outcome.report["verdict"]) == (139, "fault")

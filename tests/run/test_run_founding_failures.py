@@ -3,10 +3,11 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from nvml_stand_in import Card, StandIn
-from recorded import records, run
+from recorded import explained, records, run
 
 VIRTUAL = """
     import torch
@@ -87,6 +88,22 @@ def test_leak_with_slowing_steps(tmp_path, card):
     assert timeline["allocated_bytes"] == sorted(set(timeline["allocated_bytes"]))
     died_in_step = records(tmp_path, "steps")[-1]["step"] + 1
     assert abs(timeline["projection"]["full_at_step"] - died_in_step) <= 1
+
+
+def test_the_forecast_counts_the_gaps_between_leaked_tensors(tmp_path, card):
+    script = """
+    kept = []
+    while True:  # two of these take a segment of 20 MiB
+        kept += [torch.empty(2**23, dtype=torch.uint8, device="cuda") for _ in range(capacity >> 30)]
+        optimizer.step()
+    """
+    staged(tmp_path, card, script)
+    steps = records(tmp_path, "steps")
+    early = [note for note in steps if note["step"] <= 25]
+    source = Path(early[-1]["source"])
+    source.write_text("".join(source.read_text().splitlines(keepends=True)[: early[-1]["line"]]))
+    projection = explained(tmp_path / "recording").memory[0].timeline.projection
+    assert projection.full_at_step == pytest.approx(steps[-1]["step"], rel=0.05)
 
 
 def test_convolution_that_finds_no_algorithm_on_a_full_card(tmp_path, card):

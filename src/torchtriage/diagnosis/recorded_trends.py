@@ -51,6 +51,9 @@ def leak(card: WatchedCard, may_start_late: bool = False) -> Leak | None:
             others = max((sample.others_bytes for sample in card.samples[-1:]), default=0)
             spare = card.capacity_bytes - others - (context_bytes(card) or 0)
             full_at = last.step + growth.steps_until(spare - last.peak_allocated_bytes)
+            # The gaps between leaked tensors are lost too, so the reserve may fill it sooner.
+            if reserve := steady_growth(_evenly([(n.step, n.reserved_bytes) for n in notes])):
+                full_at = min(full_at, last.step + reserve.steps_until(spare - last.reserved_bytes))
             summary = (
                 f"The tensors on cuda:{card.device} grew by {size(growth.bytes_per_step)} a step, "
                 f"from {size(notes[0].allocated_bytes)} at step {notes[0].step:,} to "

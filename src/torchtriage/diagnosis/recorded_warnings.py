@@ -14,6 +14,7 @@ from torchtriage.evidence.recording import Training, WatchedCard, WatchedHost
 _OCCUPIED_SHARE, _OCCUPIED_BYTES = 0.15, GIB
 # Growth that takes longer than this to fill the memory is not worth a warning.
 _HORIZON_STEPS, _HORIZON_SECONDS = 1_000_000, 7 * 24 * 3600
+_SETTLED_STEPS, _SETTLED_SHARE = 200, 0.03
 _NEARLY_FULL = 0.95
 
 
@@ -40,7 +41,7 @@ def _warning(cause: str, summary: str, quote: Quote | None, fix: str = "") -> Fi
 
 def _about_a_card(card: WatchedCard) -> Iterator[Finding]:
     leak = trends.leak(card)
-    if leak and leak.projection.full_at_step < max(_HORIZON_STEPS, 10 * leak.projection.step):
+    if leak and _is_worth_telling(leak, card):
         fills = f"At this rate the card is full at step {leak.projection.full_at_step:,}."
         yield _warning("memory-leak", f"{leak.summary} {fills}", leak.quote)
     if not card.samples:
@@ -62,6 +63,13 @@ def _about_a_card(card: WatchedCard) -> Iterator[Finding]:
                 "Policy to Prefer No Sysmem Fallback in the NVIDIA Control Panel."
             )
             yield _warning("out-of-memory", summary, note.quote, fix)
+
+
+def _is_worth_telling(leak: trends.Leak, card: WatchedCard) -> bool:
+    """A small rise over the first steps is often a history of bounded length that is filling."""
+    step = leak.projection.step
+    settled = step >= _SETTLED_STEPS or leak.grown_bytes >= _SETTLED_SHARE * card.capacity_bytes
+    return settled and leak.projection.full_at_step < max(_HORIZON_STEPS, 10 * step)
 
 
 def _about_ram(host: WatchedHost, evidence: Evidence) -> Iterator[Finding]:
