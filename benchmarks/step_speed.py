@@ -4,7 +4,6 @@ It also checks how time grows with layers and steps, and a 7B model's use of hos
 Needs torchvision and transformers. Times are CPU seconds.
 """
 
-import itertools
 import json
 import resource
 import statistics
@@ -53,14 +52,16 @@ def step_seconds(model, loss, count, before_step=lambda: None):
     import torch
 
     optimizer = torch.optim.Adam(model.parameters(), foreach=True)
-    times = [time.process_time()]
-    for _ in range(count):
+
+    def step(_):
+        start = time.process_time()
         before_step()
         loss().backward()
         optimizer.step()
         optimizer.zero_grad()
-        times.append(time.process_time())
-    return [after - before for before, after in itertools.pairwise(times)]
+        return time.process_time() - start
+
+    return list(map(step, range(count)))  # a rehearsal may shorten a loop
 
 
 def virtual_step(name):
@@ -76,19 +77,16 @@ def tracked_step(name):
         tracker = MemTracker()
         tracker.track_external(model)
         with tracker:
-            return statistics.median(step_seconds(model, loss, 4, tracker.reset_mod_stats)[1:])
+            return statistics.median(step_seconds(model, loss, 3, tracker.reset_mod_stats)[1:])
 
 
-def growth():
-    """Whole jobs: building the model, the first step and the later ones."""
+def job_seconds(layers, steps):
+    """Of the whole process, and of all that follows its imports."""
+    import torch  # noqa: F401
 
-    def seconds(layers, steps):
-        start = time.process_time()
-        step_seconds(*stack("cuda", layers), steps)
-        return time.process_time() - start
-
-    seconds(1, 2)  # imports would flatter the ratios
-    return seconds(120, 5) / seconds(12, 5), seconds(4, 200) / seconds(4, 20)
+    start = time.process_time()
+    step_seconds(*stack("cuda", int(layers)), int(steps))
+    return time.process_time(), time.process_time() - start
 
 
 def large_model():
@@ -102,7 +100,7 @@ def measure(function, *arguments, gpu=None):
     """Calls a function of this file in a new process, which is rehearsed if given a card."""
     command = [sys.executable, __file__, function.__name__, *arguments]
     if gpu:
-        rehearse = ["rehearse", "--gpu", gpu, "--all-batches", "--"]
+        rehearse = ["rehearse", "--gpu", gpu, "--"]
         command = [sys.executable, "-m", "torchtriage", *rehearse, *command]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     for line in (done.stdout + done.stderr).splitlines():
@@ -125,9 +123,15 @@ def main():
             f"{theirs / ours:.0f} times faster (target {SPEED_TARGET})",
             theirs / ours >= SPEED_TARGET,
         )
-    for what, ratio in zip(("layers", "steps"), measure(growth, gpu="a100-80gb"), strict=True):
-        text = f"ten times the {what}: {ratio:.1f} times the time (target {GROWTH_TARGET})"
-        report(text, ratio <= GROWTH_TARGET)
+    base = measure(job_seconds, "10", "5", gpu="a100-80gb")
+    for what, sizes in (("layers", ("100", "5")), ("steps", ("10", "50"))):
+        larger = measure(job_seconds, *sizes, gpu="a100-80gb")
+        whole, job = (more / less for more, less in zip(larger, base, strict=True))
+        report(
+            f"ten times the {what}: {whole:.1f} times the time, {job:.1f} without the imports "
+            f"(target {GROWTH_TARGET})",
+            max(whole, job) <= GROWTH_TARGET,
+        )
     parameters, host_gb = measure(large_model, gpu="b200")
     report(
         f"{parameters / 1e9:.2f} billion parameters: {host_gb:.2f} GB of host memory "

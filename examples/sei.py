@@ -1,7 +1,7 @@
 """Sei, trained as Selene trains it: 21,907 chromatin profiles from 4,096 bases of DNA.
 
 A stand-in with synthetic data. The model has 889,979,983 parameters and runs twice a step, once
-for each strand.
+for each strand. Its batch of 64 needs a 40 GB card; with --split, MicroBatcher fits it in 16 GB.
 """
 
 import argparse
@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
+
+import torchtriage
 
 SEQUENCE_LENGTH = 4096
 PROFILES = 21_907
@@ -131,6 +133,7 @@ def main() -> None:
     parser.add_argument("--report-every", type=int, default=5000)
     parser.add_argument("--workers", type=int, default=16)
     parser.add_argument("--output", type=Path, default=Path("sei-output"))
+    parser.add_argument("--split", action="store_true", help="cut each batch into pieces that fit")
     args = parser.parse_args()
 
     training = DataLoader(
@@ -146,12 +149,20 @@ def main() -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-7)
     args.output.mkdir(exist_ok=True)
 
-    for step, (sequences, targets) in enumerate(training):
+    def loss_of(batch: list[Tensor]) -> Tensor:
+        sequences, targets = batch
+        return criterion(model(sequences.cuda().transpose(1, 2)), targets.cuda())
+
+    batcher = torchtriage.MicroBatcher(model) if args.split else None
+    for step, batch in enumerate(training):
         model.train()
-        predictions = model(sequences.cuda().transpose(1, 2))
-        loss = criterion(predictions, targets.cuda())
-        optimizer.zero_grad()
-        loss.backward()
+        if batcher:
+            optimizer.zero_grad()
+            loss = batcher.backward(loss_of, batch)
+        else:
+            loss = loss_of(batch)
+            optimizer.zero_grad()
+            loss.backward()
         optimizer.step()
         training_loss = loss.item()
 

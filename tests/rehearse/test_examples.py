@@ -51,6 +51,7 @@ def test_a_stand_in_has_as_many_parameters_as_its_original(name, builder, argume
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
 
 
+@pytest.mark.one_build
 def test_atacworks_reports_its_cpu_tensor_at_the_line(rehearse):
     report = rehearse("atacworks", "v100-32gb")
     finding = report["findings"][0]
@@ -69,6 +70,7 @@ def test_atacworks_reports_its_cpu_tensor_at_the_line(rehearse):
     ],
     ids=["cifar", "yolo"],
 )
+@pytest.mark.one_build
 def test_data_parallel_on_unlike_cards_gets_a_warning(rehearse, command_line, cards, weaker):
     report = rehearse(command_line, *cards)
     assert (report["verdict"], report["findings"]) == ("clean", [])
@@ -80,8 +82,8 @@ def test_data_parallel_on_unlike_cards_gets_a_warning(rehearse, command_line, ca
 @pytest.mark.parametrize(
     ("command_line", "card"),
     [
-        ("sei --workers 2", "a100-40gb"),
-        ("atacworks --fixed --epochs 1", "v100-32gb"),
+        pytest.param("sei --workers 2", "a100-40gb", marks=pytest.mark.one_build),
+        pytest.param("atacworks --fixed --epochs 1", "v100-32gb", marks=pytest.mark.one_build),
         ("cassava --folds 1 --epochs 1", "v100-32gb"),
         ("lora --epochs 1 --layers 2", "a10g"),
         ("faster_rcnn --epochs 1", "t4"),
@@ -93,3 +95,11 @@ def test_a_healthy_program_is_clean(rehearse, command_line, card):
     assert (report["verdict"], report["findings"], report["warnings"]) == ("clean", [], [])
     assert report["memory"][0]["peak_allocated_bytes"] > 2**28
     assert "discarded" in {change["action"] for change in report["files"]}, "it never saved"
+
+
+def test_the_cassava_leak_is_caught_at_its_line(rehearse):
+    report = rehearse("cassava --leak --folds 1 --epochs 1 --model resnet18", "a100-80gb")
+    finding = report["findings"][0]
+    lines = source_of("cassava").read_text().splitlines()
+    assert finding["cause"] == "memory-leak"
+    assert lines[finding["location"]["line"] - 1].strip().startswith("losses.append(")

@@ -21,12 +21,13 @@ for _ in range(2):
     model(x).sum().backward()
     optimizer.step()
 """
+COLD = (sys.executable, "job.py")  # a Python that has not imported torch
 AFTER_TRAIN = TRAIN.count("\n")  # the last line of TRAIN
 
 
 @pytest.fixture
-def rehearse(tmp_path):
-    def run(script, *flags, command=(sys.executable, "job.py"), **environment):
+def rehearse(tmp_path, warm_python):
+    def run(script, *flags, command=(warm_python, "job.py"), **environment):
         (tmp_path / "job.py").write_text(textwrap.dedent(script))
         arguments = ["rehearse", "--json", "-", *flags, *command]
         done = torchtriage(*arguments, cwd=tmp_path, env={**os.environ, **environment}, text=True)
@@ -122,7 +123,7 @@ def test_an_unrelated_guess_does_not_hide_a_fault(rehearse):
     ],
 )
 def test_what_tested_nothing_is_inconclusive(rehearse, script, says):
-    report, _ = rehearse(script)
+    report, _ = rehearse(script, command=COLD)
     assert (report["verdict"], report["findings"]) == ("inconclusive", [])
     assert says in report["summary"]
 
@@ -132,7 +133,7 @@ def test_what_tested_nothing_is_inconclusive(rehearse, script, says):
 )
 def test_a_torch_that_we_cannot_use_is_our_limit(rehearse, tmp_path, version, says):
     (tmp_path / "torch.py").write_text(f"__version__ = {version!r}\nclass version: hip = None")
-    report, _ = rehearse("import torch")
+    report, _ = rehearse("import torch", command=COLD)
     assert report["verdict"] == "inconclusive"
     assert says in report["summary"]
 
@@ -145,7 +146,7 @@ def test_a_call_that_reaches_for_the_driver_is_our_limit(rehearse):
 
 def test_no_process_outlives_the_rehearsal(rehearse):
     script = "import subprocess, sys; print(subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(99)'], start_new_session=True).pid)"
-    pid = int(rehearse(script)[1].split()[0])
+    pid = int(rehearse(script, command=COLD)[1].split()[0])
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 

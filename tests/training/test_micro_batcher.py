@@ -225,11 +225,26 @@ def test_a_failed_try_leaves_no_activation_alive():
         assert not any(activation() is not None for activation in activations)
         hidden = piece[0] * 2
         if len(hidden) > 2:
+            hidden.cycle = hidden
+            locals()  # as debuggers do: the frame then keeps a copy of its variables
             activations.append(weakref.ref(hidden))
         return loss(model, hidden, piece[1])
 
     MicroBatcher(model).backward(loss_of, data(6))
     assert len(activations) == 2
+
+
+def test_a_failed_backward_pass_leaves_no_waiting_branch_alive():
+    model, card, saved = nn.Linear(3, 3), Card(2, "backward"), []
+
+    def loss_of(piece):
+        assert not any(tensor() is not None for tensor in saved)
+        factor = torch.ones(3)
+        saved.append(weakref.ref(factor))
+        return (model(piece) * factor).mean() + card(model(piece)).mean()
+
+    MicroBatcher(model).backward(loss_of, torch.zeros(4, 3))
+    assert len(saved) == 3
 
 
 def test_earlier_gradients_stay_the_same_tensors():
@@ -260,6 +275,18 @@ def test_tensors_outside_the_model_and_behind_checkpoints_get_their_gradients(re
         gradients_with(Card(2, "backward"), lambda m, f, b: MicroBatcher(m).backward(f, b)),
         gradients_with(Card(), lambda _, loss_of, batch: loss_of(batch).backward()),
     )
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_large_weight_that_is_used_twice_gets_both_gradients(hooked):
+    whole, card = nn.Linear(1024, 1024).double(), Card(2, "backward")
+    model, x = copy.deepcopy(whole), torch.randn(4, 1024, dtype=torch.float64)
+    if hooked:
+        for net in (whole, model):
+            net.weight.register_hook(lambda grad: 2 * grad)
+    whole(whole(x)).square().mean().backward()
+    MicroBatcher(model).backward(lambda piece: model(card(model(piece))).square().mean(), x)
+    assert_same(gradients(model), gradients(whole))
 
 
 class Stateful(nn.Module):

@@ -83,7 +83,7 @@ class MicroBatcher:
         and buffers are as they were before.
         """
         refuse_if_communicating(self._communicating)
-        gradients = Gradients(spare_the_card=self._sizing.has_run_out)
+        gradients = Gradients(tight=self._sizing.has_run_out)
         step = _Step(Work(loss_of, self._count, self._scaler, gradients))
         try:
             if self._ranks:
@@ -120,14 +120,15 @@ class MicroBatcher:
             except Exception as error:
                 if not shortage.is_out_of_memory(error):
                     raise
-                step.work.gradients.discard()
-                shortage.release_memory(error, on_accelerator=self._device.type != "cpu")
-                step.restore()
-                made_room = step.work.gradients.move_earlier_to_host()
+                made_room = step.work.gradients.tighten()
                 if more := next(tries, 0):
                     pieces = more
                 elif not made_room:
                     raise shortage.at_a_single_sample(error) from error
+                error.__traceback__ = None  # its frames hold the activations
+            step.work.gradients.discard()
+            shortage.release_memory(on_accelerator=self._device.type != "cpu")
+            step.restore()
         self._sizing.note_success(layout.samples, pieces)
         if pieces > 1 and not self._warned:
             self._warned = any(n.training or n.running_mean is None for n in self._batch_norms)

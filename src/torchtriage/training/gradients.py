@@ -1,30 +1,69 @@
 """Keeps one call's gradients apart from earlier ones, so that a failed try can be thrown away."""
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+_Accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_Grads = tuple[Tensor | None, ...]
+_LARGE_WEIGHT_ELEMENTS = 2**20
 
-def leaves_behind(loss: Tensor) -> Iterator[Tensor]:
-    """The tensors whose `.grad` a backward pass from here would write, the model's or not."""
-    nodes = [loss.grad_fn] if loss.grad_fn else []
+
+def _nodes_behind(loss: Tensor) -> list[Any]:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = {None, *nodes}
     for node in nodes:
-        edges = node.next_functions
-        if not edges and hasattr(node, "variable"):
-            yield node.variable
-        for following, _ in edges:
+        for following, _ in node.next_functions:
             if following not in seen:
                 seen.add(following)
-                nodes.append(following)  # type: ignore[arg-type]
+                nodes.append(following)
+    return nodes
+
+
+def leaves_behind(loss: Tensor) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from here would write, the model's or not."""
+    return [node.variable for node in _nodes_behind(loss) if type(node) is _Accumulator]
+
+
+@contextlib.contextmanager
+def adding_each_use_at_once(loss: Tensor) -> Iterator[None]:
+    """Spares two copies of the gradient of each large weight that the loss uses more than once.
+
+    Autograd holds the first use's gradient until the last arrives, and sums them in a third tensor.
+    """
+    uses = defaultdict(list)
+    for node in _nodes_behind(loss):
+        for position, (following, _) in enumerate(node.next_functions):
+            if type(following) is _Accumulator:
+                uses[following].append((node, position))
+    with contextlib.ExitStack() as hooks:
+        for accumulator, users in uses.items():
+            leaf = accumulator.variable
+            hooked = leaf._backward_hooks or leaf._post_accumulate_grad_hooks
+            if len(users) > 1 and leaf.numel() >= _LARGE_WEIGHT_ELEMENTS and not hooked:
+                for node, position in users:
+                    hooks.enter_context(node.register_hook(partial(_add_now, leaf, position)))
+        yield
+
+
+def _add_now(leaf: Tensor, position: int, grads: _Grads, _: _Grads) -> _Grads:
+    grad = grads[position]
+    if grad is None or grad.is_sparse or (leaf.grad is not None and leaf.grad.is_sparse):
+        return grads
+    leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(grad)
+    return (*grads[:position], None, *grads[position + 1 :])
 
 
 class Gradients:
     """While this is in use, `.grad` holds only what the present try has added."""
 
-    def __init__(self, spare_the_card: bool) -> None:
-        self._spare_the_card = spare_the_card
+    def __init__(self, tight: bool) -> None:
+        self.tight = tight  # memory has run out before, so it is worth time to save some
         self._leaves: dict[int, Tensor] = {}
         self._earlier: dict[int, Tensor] = {}
 
@@ -34,12 +73,16 @@ class Gradients:
                 self._leaves[id(leaf)] = leaf
                 if leaf.grad is not None:
                     self._earlier[id(leaf)], leaf.grad = leaf.grad, None
-        if self._spare_the_card:
-            self.move_earlier_to_host()
+        if self.tight:
+            self._move_earlier_to_host()
 
-    def move_earlier_to_host(self) -> bool:
+    def tighten(self) -> bool:
+        """Returns whether the same pieces may fit now."""
+        self.tight = True
+        return self._move_earlier_to_host()
+
+    def _move_earlier_to_host(self) -> bool:
         """Returns whether that freed anything. A view, as of DDP's buckets, would not."""
-        self._spare_the_card = True
         movable = [
             key for key, grad in self._earlier.items() if not grad.is_cpu and grad._base is None
         ]
@@ -58,7 +101,7 @@ class Gradients:
     def scale(self, factor: float) -> None:
         grads = [leaf.grad for leaf in self._leaves.values() if leaf.grad is not None]
         if grads and factor != 1:
-            torch._foreach_mul_(grads, factor)
+            torch._foreach_mul_([g._values() if g.is_sparse else g for g in grads], factor)
 
     def add_earlier(self) -> None:
         while self._earlier:

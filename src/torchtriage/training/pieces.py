@@ -1,5 +1,6 @@
 """One try at a batch: forward and backward, piece by piece."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchtriage.training.containers import has_history
-from torchtriage.training.gradients import Gradients, leaves_behind
+from torchtriage.training.gradients import Gradients, adding_each_use_at_once, leaves_behind
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Work:
         self.gradients.watch(leaves_behind(loss))
         scaled = loss * weight if weight < 1 else loss
         scaled = self.scaler.scale(scaled) if self.scaler else scaled
-        # What computed the batch must outlast this piece, and this try.
-        scaled.backward(retain_graph=has_history(piece))
+        with adding_each_use_at_once(loss) if self.gradients.tight else contextlib.nullcontext():
+            # What computed the batch must outlast this piece, and this try.
+            scaled.backward(retain_graph=has_history(piece))
         return loss.detach()

@@ -18,7 +18,8 @@ class Reducer:
         self._ddp = ddp
         self.parameters: list[Tensor]
         self.parameters, self._sparse = ddp._build_params_for_reducer()
-        if len(self.parameters) != ddp._get_ddp_logging_data()["num_parameter_tensors"]:
+        wrapped = ddp._get_ddp_logging_data().get("num_parameter_tensors")  # none in a rehearsal
+        if wrapped and wrapped != len(self.parameters):
             raise ValueError(
                 "Parameters were frozen or unfrozen after DistributedDataParallel wrapped the "
                 "model. Do that before wrapping it."

@@ -2,7 +2,6 @@
 
 import gc
 import re
-import traceback
 from functools import cache
 
 import torch
@@ -26,9 +25,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_wordings().search(str(error)))
 
 
-def release_memory(error: BaseException, on_accelerator: bool) -> None:
-    """The traceback's frames hold the activations, and autocast holds its copies of the weights."""
-    traceback.clear_frames(error.__traceback__)
+def release_memory(on_accelerator: bool) -> None:
+    # The engine keeps a failed pass's waiting branches, with their activations, until it next runs.
+    torch.zeros((), device="cpu", requires_grad=True).backward()
     torch.clear_autocast_cache()
     # A full collection takes a tenth of a second, which is worth it only for a card's memory.
     gc.collect(2 if on_accelerator else 1)

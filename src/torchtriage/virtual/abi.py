@@ -29,7 +29,7 @@ _PINNED_ALLOCATOR = "_ZN3c1028GetDefaultMobileCPUAllocatorEv"
 _pointer_at = ctypes.c_void_p.from_address
 # The process's whole address space. Indexing it is several times faster than a call of ctypes.
 _BYTES = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
-_WORDS = _BYTES.cast("P")
+_WORDS: Sequence[int] = _BYTES.cast("P")
 _CAPSULE_POINTER_OFFSET = object.__basicsize__
 # Parts of a DLTensor: its data, device and rank, and after its dtype, its shape and strides.
 _pack_place, _pack_sizes = struct.Struct("Piii").pack_into, struct.Struct("PP").pack_into
@@ -100,10 +100,11 @@ def _guard_registry() -> Any:
 @cache
 def _device_guard() -> tuple[int, _Vtable, int]:
     """A device guard that does nothing, its vtable, and a native function that returns 1."""
+    cuda = _C._autograd.DeviceType.CUDA
 
     class Guard(_C._acc.DeviceGuard):  # type: ignore[misc]
         def type_(self) -> Any:
-            return _C._autograd.DeviceType.CUDA
+            return cuda
 
     # Python can only register a guard for PrivateUse1, so it is taken out of that slot again.
     registry = _guard_registry()
@@ -114,6 +115,8 @@ def _device_guard() -> tuple[int, _Vtable, int]:
     vtable = _Vtable(guard, header)
     # Destructors call this while a Python error is pending, when calling Python would abort.
     vtable["exchangeStream"] = _Vtable(registry[_META], header)["exchangeStream"]
+    # As they came, these ask Python for the type. As a c10::Device, 1 is cuda:0.
+    vtable["getDevice"] = vtable["exchangeDevice"] = vtable["deviceCount"]
     vtable.install()
     return guard, vtable, vtable["deviceCount"]
 
@@ -176,7 +179,8 @@ def tensor_at(
 
 def storage_start(tensor: torch.Tensor) -> int:
     """`untyped_storage().data_ptr()`, whose Python object would change autograd's allocations."""
-    return _WORDS[(_C._storage_address(tensor) + _STORAGE_DATA_OFFSET) // _POINTER]
+    storage: int = _C._storage_address(tensor)
+    return _WORDS[(storage + _STORAGE_DATA_OFFSET) // _POINTER]
 
 
 def storage_starts(tensors: Sequence[torch.Tensor]) -> list[int]:

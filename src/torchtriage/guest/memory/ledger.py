@@ -55,6 +55,7 @@ class Ledger:
         self.peak_is_new = False
         self._peak, self._peak_serial = 0, 0
         self._freed_since_peak: list[Allocation] = []
+        self._moment, self._origin = (-1, ""), origins.now()
         self._per_point, self._point_highest = 1, 0
 
     @property
@@ -64,22 +65,23 @@ class Ledger:
     def allocated(self, allocation: Allocation) -> None:
         self.serial = serial = self.serial + 1
         self.count += 1
-        origin = self._origins.now()
+        moment = self.memory.operations, self._origins.phase
+        if moment != self._moment:  # an operator's results share their origin
+            self._moment, self._origin = moment, self._origins.now()
+        origin = self._origin
         allocation.note = serial, origin
         if self.swelling:
             self._hand_on(origin, allocation)
         used = self.memory.allocated + self.unseen_bytes
+        if used > self.recent_highest:
+            self.recent_highest = used
         if used > self._point_highest:
             self._point_highest = used
-            if used > self.recent_highest:
-                self.recent_highest = used
             if used > self._peak:
                 self._peak, self._peak_serial = used, serial
                 self._freed_since_peak.clear()
                 self.peak_is_new = True
                 self.reach(used, self._step())
-        elif used > self.recent_highest:
-            self.recent_highest = used
         if not serial % self._per_point:
             self._add_point()
 

@@ -46,13 +46,21 @@ def run_later(machine: Machine, call: Call, plan: Plan, device: int) -> Any:
     if operator.random:
         seed = hash((seed, _draw_seed(call, device)))
     targets, results = [], []
+    # An optimizer's step would otherwise make new contents for every weight, several times.
+    rewrites = operator.listwise and plan.cost is _PROHIBITIVE
     for position, stand_in in plan.written:
-        if block := blocks[position]:
+        if not (block := blocks[position]):
+            continue
+        if rewrites and block.contents.unread_stand_in:
+            block.contents.seed, block.contents.stand_in = seed, stand_in
+        else:
             targets.append(block)
             results.append(Contents(block.nbytes, seed, stand_in))
-    for slot, nbytes in enumerate(plan.new_bytes):
-        stand_in = None if operator.leaves_blank else plan.new[slot]
-        results.append(Contents(nbytes, seed + 7919 * slot if stand_in else 0, stand_in))
+    if operator.leaves_blank:
+        results += map(Contents, plan.new_bytes)
+    else:
+        for slot, stand_in in enumerate(plan.new):
+            results.append(Contents(plan.new_bytes[slot], seed + 7919 * slot, stand_in))
     # Most of a large model's calls have an operand that is not exact, and are settled here.
     hopeless = plan.cost is _PROHIBITIVE or (
         not (plan.overwritten or all(map(_is_exact, on_card)))
@@ -94,6 +102,8 @@ def assemble(plan: Plan, tensors: list[torch.Tensor], new: list[torch.Tensor]) -
     result = plan.result
     if type(result) is Slot:
         return (new if result.new else tensors)[result.position]
+    if plan.returns_new_tuple:
+        return tuple(new)
     return replace(Slot, lambda slot: (new if slot.new else tensors)[slot.position], result)
 
 

@@ -56,7 +56,8 @@ class GenericKernel:
         machine, operator = self._machine, self._operator
         with torch._C.DisableTorchFunction():
             call = Call(operator, operator.with_numbers_as_tensors(args), kwargs)
-            call.tensors = tensors = []
+            tensors: list[torch.Tensor] = []
+            call.tensors = tensors
             # An optimizer's factors change at every step, and never change a result's layout.
             exact_floats = not (operator.listwise or operator.pointwise)
             key: tuple[Any, ...]
@@ -71,7 +72,7 @@ class GenericKernel:
                 if self._check_values:
                     with unobserved():
                         self._check_values(machine, call)
-                if plan and plan.written and not operator.listwise:
+                if plan and plan.written and not operator.listwise and _may_overlap(tensors):
                     overlap.check(call, [position for position, _ in plan.written])
                 if operator.random:
                     placement.check_generator(call)
@@ -101,6 +102,10 @@ class GenericKernel:
             self._plans.clear()
         self._plans[key] = device, plan
         return device, plan
+
+
+def _may_overlap(tensors: list[torch.Tensor]) -> bool:
+    return len(tensors) > 1 or 0 in tensors[0].stride()
 
 
 def _signature(values: Any, tensors: list[torch.Tensor], exact_floats: bool) -> Sequence[Any]:

@@ -13,7 +13,7 @@ from torchtriage.virtual.values.host import CPU, tensors_in
 
 # These update running statistics, though their schemas do not say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
-_NUMBERS = (int, float, complex)
+_NUMBERS = {bool, int, float, complex}
 _LISTWISE = ("_foreach_", "_amp_foreach_", "_fused_ad", "_fused_sgd")
 
 
@@ -49,7 +49,7 @@ class Operator:
     def with_numbers_as_tensors(self, args: Sequence[Any]) -> Sequence[Any]:
         """A number that C++ wrapped in a tensor reaches Python bare, and cannot be passed back."""
         for position in self._tensor_positions:
-            if position < len(args) and isinstance(number := args[position], _NUMBERS):
+            if position < len(args) and type(number := args[position]) in _NUMBERS:
                 dtype = torch.result_type(tensors_in(args)[0], number)
                 tensor = torch.tensor(number, dtype=dtype, device=CPU)
                 args = (*args[:position], tensor, *args[position + 1 :])

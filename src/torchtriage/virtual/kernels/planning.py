@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,6 +39,10 @@ class Plan:
     cost: costs.Cost
     selected: frozenset[int] | None  # see `costs.selected_operands`
     steps: Steps = ()  # if the real kernel does more than allocate `new`, in order
+
+    @cached_property
+    def returns_new_tuple(self) -> bool:
+        return bool(self.result == tuple(Slot(at, new=True) for at in range(len(self.new))))
 
 
 class NeedsValues(Exception):

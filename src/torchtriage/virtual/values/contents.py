@@ -67,6 +67,11 @@ class Contents:
     def blank(self) -> bool:
         return self.data is None and self.source is None and self.stand_in is None
 
+    @property
+    def unread_stand_in(self) -> bool:
+        """Nothing depends on these values, so they may be changed in place."""
+        return self.data is None and self.source is None and not (self.readers or self.exact)
+
     def evaluate(self) -> torch.UntypedStorage:
         if (source := self.source) is not None:
             self.data, self.exact = source.result(self.slot)

@@ -11,6 +11,7 @@ import torch
 from torchtriage.virtual.layout import Layout
 
 CPU = torch.device("cpu")
+_PLAIN = {bool, float, type(None)}  # never converted
 _C: Any = torch._C
 
 
@@ -31,11 +32,14 @@ def unobserved() -> Iterator[None]:
 
 def replace(kind: type, convert: Callable[[Any], Any], value: Any) -> Any:
     """`value`, an operator's arguments or result, with each instance of `kind` converted."""
+    form = type(value)
+    if form is tuple or form is list:
+        return form(
+            [item if type(item) in _PLAIN else replace(kind, convert, item) for item in value]
+        )
     if isinstance(value, kind):
         return convert(value)
-    if type(value) in (list, tuple):
-        return type(value)([replace(kind, convert, item) for item in value])
-    if type(value) is dict:
+    if form is dict:
         return {name: replace(kind, convert, item) for name, item in value.items()}
     return value
 
