@@ -242,7 +242,7 @@ HELD = Card(used_mib=14000, processes={os.getpid(): 14000})
         ([LOST], {}, {}, "hardware-fault", "GPU 0"),
         ([Card(ecc=2)], {}, {}, "hardware-fault", "ECC"),
         ([Card(compute_mode=stand_in.PROHIBITED)], {}, {}, "gpu-busy", "refuse"),
-        ([HELD], {}, {}, "memory-held-elsewhere", f"pid {os.getpid()} ("),
+        pytest.param([HELD], {}, {}, "memory-held-elsewhere", f"pid {os.getpid()} (", id="held"),
         ([replace(HELD, wddm=True)], {}, {}, "memory-held-elsewhere", "does not say"),
     ],
 )  # fmt: skip
