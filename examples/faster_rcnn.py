@@ -80,11 +80,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=26)
+    parser.add_argument("--images", type=int, default=117_266, help="to train on")
     args = parser.parse_args()
 
     options = {"num_workers": 2, "collate_fn": as_lists}
-    training = DataLoader(Scenes(117_266), batch_size=args.batch_size, shuffle=True, **options)
-    validation = DataLoader(Scenes(5000), batch_size=1, **options)
+    training = DataLoader(Scenes(args.images), batch_size=args.batch_size, shuffle=True, **options)
+    validation = DataLoader(Scenes(min(5000, args.images)), batch_size=1, **options)
 
     device = torch.device("cuda")
     model = fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None, num_classes=CLASSES)

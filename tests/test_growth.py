@@ -46,5 +46,5 @@ def test_what_is_not_a_leak(figures):
 
 
 def test_the_first_step_without_room():
-    growth = Growth(bytes_per_step=10, since_step=0)
+    growth = Growth(bytes_per_step=10)
     assert [growth.steps_until(spare) for spare in (-25, 0, 9, 10, 35)] == [0, 1, 1, 2, 4]

@@ -32,7 +32,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 torch.multiprocessing.set_start_method("fork", force=True)
-def say(*values): print("said", json.dumps(values[0] if len(values) == 1 else values), flush=True)
+def say(*values): print(f"said {json.dumps(values[0] if len(values) == 1 else values)}\\n", end="", flush=True)
 
 class Numbers(Dataset):
     loaded = 0

@@ -1,6 +1,7 @@
 import pytest
 import shortened
 
+pytestmark = pytest.mark.one_build
 rehearse = shortened.fixture()
 
 

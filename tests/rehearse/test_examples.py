@@ -21,10 +21,10 @@ def source_of(name):
 
 @pytest.fixture
 def rehearse(tmp_path):
-    def run(command_line, *cards):
+    def run(command_line, *cards, launcher=(sys.executable,)):
         name, *flags = command_line.split()
         options = ["--steps=1", "--json=-", *(f"--gpu={card}" for card in cards)]
-        command = [sys.executable, source_of(name), *flags]
+        command = [*launcher, source_of(name), *flags]
         done = torchtriage("rehearse", *options, *command, cwd=tmp_path, text=True)
         print(done.stderr, done.stdout)
         assert not [path for path in tmp_path.rglob("*") if path.is_file()]
@@ -86,7 +86,7 @@ def test_data_parallel_on_unlike_cards_gets_a_warning(rehearse, command_line, ca
         pytest.param("atacworks --fixed --epochs 1", "v100-32gb", marks=pytest.mark.one_build),
         ("cassava --folds 1 --epochs 1", "v100-32gb"),
         ("lora --epochs 1 --layers 2", "a10g"),
-        ("faster_rcnn --epochs 1", "t4"),
+        ("faster_rcnn --epochs 1 --images 6", "t4"),
     ],
     ids=lambda words: words.split()[0],
 )
@@ -95,6 +95,26 @@ def test_a_healthy_program_is_clean(rehearse, command_line, card):
     assert (report["verdict"], report["findings"], report["warnings"]) == ("clean", [], [])
     assert report["memory"][0]["peak_allocated_bytes"] > 2**28
     assert "discarded" in {change["action"] for change in report["files"]}, "it never saved"
+
+
+@pytest.mark.one_build
+def test_sei_overflows_16_gb_unless_its_batch_is_split(rehearse):
+    report = rehearse("sei --workers 0", "t4")
+    assert report["findings"][0]["cause"] == "out-of-memory"
+    assert "MicroBatcher" in report["findings"][0]["snippet"]
+    report = rehearse("sei --workers 0 --split", "t4")
+    assert (report["verdict"], report["coverage"]["updates"] >= 2) == ("clean", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "cards"), [("cifar_ddp", ("p4", "t4")), ("yolo_ddp", ("RTX 2070", "GTX 1060"))]
+)
+@pytest.mark.one_build
+def test_the_balanced_versions_are_clean_on_their_unlike_cards(rehearse, name, cards):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    report = rehearse(f"{name} --epochs 1", *cards, launcher=torchrun)
+    assert (report["verdict"], report["findings"]) == ("clean", [])
+    assert all(card["peak_allocated_bytes"] for card in report["memory"])
 
 
 def test_the_cassava_leak_is_caught_at_its_line(rehearse):

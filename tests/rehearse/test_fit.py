@@ -9,6 +9,7 @@ import textwrap
 import pytest
 from nvml_stand_in import Card, StandIn
 from support import torchtriage
+from torch.cuda import _memory_viz
 
 from torchtriage.rehearsal.cards import choose_cards
 
@@ -75,9 +76,12 @@ def test_the_largest_batch_rehearses_clean_and_one_more_does_not(ask, tmp_path):
     assert len(list(tmp_path.glob("trial-*"))) == 1
     snapshot = ["--snapshot=memory.pickle"]
     assert ask("rehearse", LOOP, largest, flags=snapshot)["verdict"] == "clean"
-    segments = pickle.loads((tmp_path / "memory.pickle").read_bytes())["segments"]
-    assert sum(segment["allocated_size"] for segment in segments) > largest * 2**26
-    assert ask("rehearse", "train(torch.zeros(int(sys.argv[1]), 1))", largest + 1)["findings"]
+    saved = pickle.loads((tmp_path / "memory.pickle").read_bytes())
+    assert sum(segment["allocated_size"] for segment in saved["segments"]) > largest * 2**26
+    assert "total_allocated" in _memory_viz.segsum(saved)
+    assert "cudaMalloc" in _memory_viz.trace(saved)
+    assert "<html>" in _memory_viz.trace_plot(saved)
+    assert ask("rehearse", LOOP, largest + 1)["verdict"] == "fault"
 
 
 def test_only_the_training_loader_is_varied_and_a_late_peak_counts(ask):
@@ -142,6 +146,30 @@ def test_an_overflow_gets_its_need_and_rehearsed_fixes(ask):
     assert "The whole job needs" in finding["summary"]
     assert "batch of 6 in place of 12, and gradients accumulated over 2" in finding["fixes"][0]
     assert finding["fixes"][1].startswith("Rehearsed: with the model under torch.autocast")
+
+
+def test_an_evaluation_that_keeps_its_graph_is_told_no_grad_first(ask):
+    script = """
+        model = nn.Sequential(nn.Linear(1, 2**23), nn.Tanh(), nn.Tanh(), nn.Tanh()).cuda()
+        model.eval()(torch.zeros(10, 1, device="cuda"))
+    """
+    finding = ask("rehearse", script)["findings"][0]
+    assert ("no_grad" in finding["fixes"][0], finding["snippet"]) == (True, None)
+
+
+def test_a_remedy_that_ran_out_of_time_gets_no_figure(ask):
+    script = """
+        import time
+        for (x,) in DataLoader(numbers(4), 1):
+            optimizer.zero_grad()
+            out = model(x.cuda().expand(16, -1, -1))
+            out.sum().backward()
+            optimizer.step()
+        model.register_forward_pre_hook(lambda *_: time.sleep(9 * torch.is_autocast_enabled()))
+        for rows in (1, 1, 300): model(torch.zeros(rows, 1, device="cuda"))
+    """
+    finding = ask("rehearse", script, flags=["--time-budget=9"])["findings"][0]
+    assert not any("Rehearsed" in fix and "autocast" in fix for fix in finding["fixes"])
 
 
 def test_fragmentation_gets_expandable_segments(ask):

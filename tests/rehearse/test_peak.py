@@ -96,13 +96,43 @@ def test_a_search_that_runs_out_of_time_makes_the_peak_a_lower_bound(rehearse):
     assert "lower bound" in report["warnings"][0]["summary"]
 
 
+def test_no_tensor_waits_for_the_garbage_collector(rehearse):
+    report, _ = rehearse("""
+        import gc
+        gc.collect(); gc.disable()
+        layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten(2)
+        net = nn.Sequential(*layers, nn.TransformerEncoderLayer(1024, 8)).cuda()
+        for _ in loader(100):
+            net(torch.ones(64, 3, 34, 34, device="cuda")).sum().backward()
+        before = torch.cuda.memory_allocated()
+        gc.collect()
+        assert torch.cuda.memory_allocated() == before
+    """)
+    assert report["verdict"] == "clean"
+
+
+def test_only_what_outlived_its_step_counts_as_piled_up(rehearse):
+    report, _ = rehearse("""
+        kept = []
+        for (x,) in loader(50):
+            loss = model(x.cuda()).repeat(16, 1).square().mean()
+            update(loss)
+            kept.append(loss.detach())
+    """)
+    kinds = {share["label"]: share["bytes"] for share in report["memory"][0]["peak"]["by_kind"]}
+    assert kinds["piled up"] <= 50 * 512
+    assert kinds["activations"] >= 128 * MIB
+
+
 def test_guessed_sizes_give_a_range(rehearse):
     report, _ = rehearse("""
         out = torch.randn(8192, 8192, device='cuda') @ torch.randn(8192, 8192, device='cuda')
         chosen = out[out > 0].repeat(4)
     """)
     card = report["memory"][0]
-    assert card["peak_allocated_bytes"] - card["least_allocated_bytes"] >= 1024 * MIB
+    # Half of the stand-ins are positive: the chosen ones take 128 MiB, and their copies 512.
+    guessed = card["peak_allocated_bytes"] - card["least_allocated_bytes"]
+    assert guessed == pytest.approx(640 * MIB, rel=0.01)
     assert any("tensors peak between" in assumed for assumed in report["assumptions"])
 
 

@@ -23,7 +23,7 @@ def test_cards_are_described_from_the_catalog_even_to_early_imports(switch_on):
     assert torch.cuda.is_initialized()
     assert torch.cuda.get_device_capability("cuda:1") == (9, 0)
     t4 = torch.cuda.get_device_properties(0)
-    assert (t4.total_memory, t4.multi_processor_count) == (15360 * MIB, 40)
+    assert (t4.total_memory, t4.multi_processor_count) == (14913 * MIB, 40)
     assert t4.shared_memory_per_block_optin == 65536
     assert torch.cuda.is_bf16_supported()
     assert not torch.cuda.is_bf16_supported(including_emulation=False)

@@ -22,10 +22,10 @@ def test_memory_is_the_sum_of_live_storages(machine):
         first = torch.ones(1000, device="cuda")
         view = (first + 1)[:1]
         del first
-        assert (machine.memory[0].allocated, machine.memory[0].peak) == (4096, 8192)
+        assert (machine.memory[0].allocated, torch.cuda.max_memory_allocated()) == (4096, 8192)
         del view
         machine.memory[0].reset()
-        assert (machine.memory[0].allocated, machine.memory[0].peak) == (0, 0)
+        assert (machine.memory[0].allocated, torch.cuda.max_memory_allocated()) == (0, 0)
         assert machine.usage()[0].peak_allocated_bytes == 8192
     finally:
         gc.enable()

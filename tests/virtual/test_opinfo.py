@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.one_build]
 
 
 @pytest.fixture(scope="module")

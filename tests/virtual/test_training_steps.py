@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from torchtriage import MicroBatcher
+
 
 @pytest.fixture(params=[False, True], ids=["deferred", "values"])
 def machine(switch_on, request):
@@ -105,7 +107,7 @@ def test_checkpointing_saves_memory(machine, reentrant):
         for block in blocks:
             hidden = run(block, hidden)
         hidden.sum().backward()
-        peaks.append(machine.memory[0].peak)
+        peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[1] < peaks[0] / 2
 
 
@@ -136,3 +138,22 @@ def test_channels_last_is_kept(machine):
     images = batch(2, 3, 8, 8).to(memory_format=torch.channels_last)
     features = nn.Conv2d(3, 4, 3).cuda()(images).relu()
     assert features.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_split_batches_leave_room_for_the_optimizer_and_no_needless_gradient(switch_on):
+    switch_on("GT 740")  # 1 GiB
+    with torch.device("cuda"):
+        large, unused = torch.nn.Linear(2**12, 12_000), torch.nn.Linear(1, 1)
+        small = torch.nn.Sequential(*(torch.nn.Linear(2**10, 2**10) for _ in range(3)))
+        words = torch.nn.Embedding(9, 2**10, sparse=True)
+    batcher = MicroBatcher(torch.nn.ModuleList([large, unused, small, words]))
+
+    def loss_of(ids):
+        hidden = small(words(ids.cuda()).repeat(1, 1024, 1)).relu()
+        return large(hidden[:, :4].flatten(1)).mean()
+
+    batcher.backward(loss_of, torch.zeros(64, 1, dtype=torch.long))
+    trapped = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    assert trapped < large.weight.nbytes  # without care, nearly three times that
+    assert (unused.weight.grad, words.weight.grad.is_sparse) == (None, True)
+    assert large.weight.grad is not None

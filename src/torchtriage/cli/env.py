@@ -4,8 +4,7 @@ import argparse
 import signal
 import sys
 
-from torchtriage.cli import output
-from torchtriage.cli.rehearsing import STATUS, positive
+from torchtriage.cli import arguments, output
 from torchtriage.evidence import Evidence
 
 _DEFAULT_TIME_LIMIT_SECONDS = 30
@@ -15,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--python", metavar="PATH", help="the Python to check (default: PATH's)")
     parser.add_argument(
         "--time-limit",
-        type=positive,
+        type=arguments.positive,
         default=_DEFAULT_TIME_LIMIT_SECONDS,
         metavar="SECONDS",
         help="how long a check may make no progress (default: %(default)s)",
@@ -32,11 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from torchtriage.diagnosis.environment.verdict import diagnose_environment
 
-    output.refuse_to_overwrite(filter(None, [options.python]), options)
+    output.check_report_paths(filter(None, [options.python]), options)
     described = (options.gpu, options.driver, options.torch) != (None, None, None)
     diagnosis = diagnose_environment(_described(options) if described else _real(options))
     output.show(diagnosis, options)
-    return STATUS[diagnosis.verdict]
+    return output.STATUS[diagnosis.verdict]
 
 
 def _real(options: argparse.Namespace) -> Evidence:

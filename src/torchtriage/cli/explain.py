@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     paths = options.paths or [STANDARD_INPUT]
     try:
-        output.refuse_to_overwrite(paths, options)
+        output.check_report_paths(paths, options)
         if STANDARD_INPUT in paths and sys.stdin.isatty():
             end = "Ctrl-Z and Enter" if os.name == "nt" else "Ctrl-D"
             print(f"Paste the log, then press {end} on a new line.", file=sys.stderr)

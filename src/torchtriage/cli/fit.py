@@ -1,22 +1,21 @@
 """Find the largest batch that fits a card, by rehearsing the script."""
 
 import argparse
-import sys
 
-from torchtriage.cli import rehearsing
+from torchtriage.cli import arguments, rehearsing
 from torchtriage.diagnosis.findings import Diagnosis
-from torchtriage.report.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    rehearsing.add_arguments(
+    rehearsing.add_arguments(parser)
+    arguments.add_command(
         parser,
         "any command line, with {} for the batch size; "
         "without one, the training DataLoader's batch size is varied",
     )
     parser.add_argument(
         "--time-budget",
-        type=rehearsing.positive,
+        type=arguments.positive,
         default=rehearsing.BUDGET_SECONDS,
         metavar="SECONDS",
         help="for each trial (default: %(default)s)",
@@ -30,11 +29,6 @@ def run(options: argparse.Namespace) -> int:
         from torchtriage.rehearsal.stage import Plan
 
         plan = Plan(options.gpu, rehearsing.STEPS, False, False, options.time_budget)
-        return fit(command, plan, _say)
+        return fit(command, plan, rehearsing.say)
 
     return rehearsing.answer(options, work)
-
-
-def _say(text: str) -> None:
-    for line in text.splitlines():
-        print(printable(line), file=sys.stderr, flush=True)

@@ -7,11 +7,13 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
-from torchtriage.diagnosis.findings import Diagnosis
+from torchtriage.diagnosis.findings import Diagnosis, Verdict
 from torchtriage.report import as_json, terminal
 
 STANDARD_OUTPUT = "-"
+STATUS = {Verdict.CLEAN: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 3}
 _WIDTHS = range(60, 111)
 
 
@@ -60,12 +62,16 @@ def _targets(options: argparse.Namespace) -> dict[_Format, str]:
     return {form: path for form in _FORMATS if (path := getattr(options, form.flag))}
 
 
+def report_folders(options: argparse.Namespace) -> set[str]:
+    return {os.path.dirname(os.path.abspath(path)) for path in _targets(options).values()}
+
+
 def owns_standard_output(options: argparse.Namespace) -> bool:
     """Whether a report goes there, so that everything else must go to standard error."""
     return STANDARD_OUTPUT in _targets(options).values()
 
 
-def refuse_to_overwrite(inputs: Iterable[str], options: argparse.Namespace) -> None:
+def check_report_paths(inputs: Iterable[str], options: argparse.Namespace) -> None:
     """Called before the work, so that a mistyped path does not cost a long run its report."""
     targets = _targets(options)
     if len(set(map(os.path.realpath, targets.values()))) < len(targets):
@@ -94,13 +100,16 @@ def _refuse_another_file(target: str, form: _Format, inputs: list[str]) -> None:
         )
 
 
-def show(diagnosis: Diagnosis, options: argparse.Namespace, to_stderr: bool = False) -> None:
-    screen = sys.stderr if to_stderr or owns_standard_output(options) else sys.stdout
+def show(diagnosis: Diagnosis, options: argparse.Namespace) -> None:
+    show_on(sys.stderr if owns_standard_output(options) else sys.stdout, diagnosis)
+    write_reports(diagnosis, options)
+
+
+def show_on(screen: TextIO, diagnosis: Diagnosis) -> None:
     width = min(max(shutil.get_terminal_size((100, 24)).columns, _WIDTHS[0]), _WIDTHS[-1])
     understands_colour = os.name != "nt" or "WT_SESSION" in os.environ
     colour = screen.isatty() and understands_colour and not os.environ.get("NO_COLOR")
     screen.write(terminal.fit_for(screen, terminal.render(diagnosis, width, colour)))
-    write_reports(diagnosis, options)
 
 
 def write_reports(diagnosis: Diagnosis, options: argparse.Namespace) -> None:

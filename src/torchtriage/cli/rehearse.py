@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from torchtriage.cli import output, rehearsing
+from torchtriage.cli import arguments, output, rehearsing
 from torchtriage.diagnosis.findings import Diagnosis
 
 _DAY_SECONDS = 24 * 3600
@@ -12,13 +12,11 @@ _SNAPSHOT_KEY = b"segments"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    rehearsing.add_arguments(
-        parser,
-        "any command line, such as: train.py --lr 1, or: torchrun --nproc_per_node=2 train.py",
-    )
+    rehearsing.add_arguments(parser)
+    arguments.add_command(parser)
     parser.add_argument(
         "--steps",
-        type=rehearsing.positive,
+        type=arguments.positive,
         default=rehearsing.STEPS,
         metavar="N",
         help="batches to run of each pass over the data, besides its last (default: %(default)s)",
@@ -31,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--time-budget",
-        type=rehearsing.positive,
+        type=arguments.positive,
         metavar="SECONDS",
         help=f"when to stop (default: {rehearsing.BUDGET_SECONDS}; with --all-batches, a day)",
     )
@@ -52,7 +50,8 @@ def run(options: argparse.Namespace) -> int:
         usual_budget = _DAY_SECONDS if options.all_batches else rehearsing.BUDGET_SECONDS
         budget = options.time_budget or usual_budget
         plan = Plan(options.gpu, options.steps, options.all_batches, options.values, budget)
-        return rehearse(command, plan, output.owns_standard_output(options), options.snapshot)
+        to_stderr = output.owns_standard_output(options)
+        return rehearse(command, plan, to_stderr, options.snapshot, rehearsing.say)
 
     return rehearsing.answer(options, work)
 

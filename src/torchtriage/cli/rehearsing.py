@@ -5,15 +5,15 @@ import signal
 import sys
 from collections.abc import Callable
 
-from torchtriage.cli import output
+from torchtriage.cli import arguments, output
 from torchtriage.diagnosis.findings import Diagnosis, Verdict
+from torchtriage.report.terminal import printable
 
 STEPS = 3
 BUDGET_SECONDS = 120
-STATUS = {Verdict.CLEAN: 0, Verdict.FAULT: 1, Verdict.INCONCLUSIVE: 3}
 
 
-def add_arguments(parser: argparse.ArgumentParser, command_help: str) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu",
         action="append",
@@ -23,22 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser, command_help: str) -> None:
         "(default: this machine's, or else one A100 40GB)",
     )
     output.add_report_arguments(parser)
-    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="COMMAND", help=command_help)
 
 
 def answer(options: argparse.Namespace, work: Callable[[list[str]], Diagnosis]) -> int:
-    command = options.script[1:] if options.script[:1] == ["--"] else options.script
-    if not command:
-        name = options.command
-        raise output.UsageError(f"{name} needs a command, such as: {name} --gpu t4 train.py")
-    output.refuse_to_overwrite(command, options)
+    command = arguments.command_of(options)
+    output.check_report_paths(command, options)
     if sys.platform == "win32":
         headline = "The virtual card does not run on native Windows."
         diagnosis = Diagnosis(Verdict.INCONCLUSIVE, headline, next_steps=("Rehearse inside WSL.",))
     else:
         diagnosis = _guarded(work, command)
     output.show(diagnosis, options)
-    return STATUS[diagnosis.verdict]
+    return output.STATUS[diagnosis.verdict]
 
 
 def _guarded(work: Callable[[list[str]], Diagnosis], command: list[str]) -> Diagnosis:
@@ -53,7 +49,6 @@ def _guarded(work: Callable[[list[str]], Diagnosis], command: list[str]) -> Diag
         raise output.UsageError(str(error)) from error
 
 
-def positive(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 0 < len(text.lstrip("0")) < 10):
-        raise argparse.ArgumentTypeError("must be a whole number from 1 to 999999999")
-    return int(text)
+def say(text: str) -> None:
+    for line in text.splitlines():
+        print(printable(line), file=sys.stderr, flush=True)

@@ -2,16 +2,13 @@
 
 import argparse
 import contextlib
-import math
 import os
 import sys
 from dataclasses import replace
 
-from torchtriage.cli import output
+from torchtriage.cli import arguments, output
 from torchtriage.evidence import Evidence
 from torchtriage.report.terminal import printable
-
-_REPORTS = ("json", "html", "markdown")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,18 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--hang-after",
-        type=_seconds,
+        type=arguments.seconds,
         default=0.0,
         metavar="SECONDS",
         help="after so long without progress, report where each rank is",
     )
     output.add_report_arguments(parser)
-    parser.add_argument(
-        "script",
-        nargs=argparse.REMAINDER,
-        metavar="COMMAND",
-        help="any command line, such as: train.py --lr 1, or: torchrun --nproc_per_node=2 train.py",
-    )
+    arguments.add_command(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -46,13 +38,11 @@ def run(options: argparse.Namespace) -> int:
     from torchtriage.recorder.launch import BadCommand
     from torchtriage.recorder.run import Plan, Run
 
-    command = options.script[1:] if options.script[:1] == ["--"] else options.script
-    if not command:
-        raise output.UsageError("run needs a command, such as: run train.py")
-    if options.out and any(_lies_in(options.out, getattr(options, f)) for f in _REPORTS):
+    command = arguments.command_of(options)
+    if options.out and os.path.abspath(options.out) in output.report_folders(options):
         with contextlib.suppress(OSError):
             os.makedirs(options.out, exist_ok=True)
-    output.refuse_to_overwrite(command, options)
+    output.check_report_paths(command, options)
     plan = Plan(
         options.out, options.trace, options.hang_after, output.owns_standard_output(options)
     )
@@ -75,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
         _say(f"recorded in {job.folder}\n" if job.folder.is_dir() else "nothing was recorded\n")
         # A job that went well gets a line or two, without the table of its environment.
         brief = replace(diagnosis, environment=()) if status == 0 else diagnosis
-        output.show(brief, argparse.Namespace(**dict.fromkeys(_REPORTS)), to_stderr=True)
+        output.show_on(sys.stderr, brief)
         output.write_reports(diagnosis, options)
     except KeyboardInterrupt:
         pass
@@ -87,21 +77,8 @@ def run(options: argparse.Namespace) -> int:
     return 128 - status if status < 0 else status - 2**32 * (status >= 2**31)
 
 
-def _lies_in(folder: str, report: str | None) -> bool:
-    return bool(report) and os.path.dirname(os.path.abspath(report or "")) == os.path.abspath(
-        folder
-    )
-
-
 def _say(text: str) -> None:
     """On a line of its own, since a progress bar may be half drawn."""
     lines = "\n".join(map(printable, text.split("\n")))
     with contextlib.suppress(OSError):
         print(f"\ntorchtriage: {lines}", file=sys.stderr, flush=True)
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError("must be a number of seconds, above 0")

@@ -19,14 +19,14 @@ def _vague(wordings: str, late: bool = False, signal: str = "", **suspects: floa
 
 
 # cuBLAS. Its first call makes a handle, so it is often the first to meet an earlier fault.
-CUBLAS_ALLOC = _vague(
+_vague(
     out_of_memory_wordings("cublas"),
     out_of_memory=5,
     index_out_of_range=3.5,
     memory_held_elsewhere=2,
     library_conflict=0.5,
 )
-CUBLAS_NOT_INITIALIZED = _vague(
+_vague(
     "BLAS_STATUS_NOT_INITIALIZED\ncublas runtime error : library not initialized",
     index_out_of_range=4,
     out_of_memory=3.5,
@@ -34,7 +34,7 @@ CUBLAS_NOT_INITIALIZED = _vague(
     memory_held_elsewhere=1.2,
     known_bug=0.3,
 )
-CUBLAS_INVALID_VALUE = _vague(
+_vague(
     """
     BLAS_STATUS_INVALID_VALUE
     cublas runtime error : an invalid numeric value
@@ -46,7 +46,7 @@ CUBLAS_INVALID_VALUE = _vague(
     unsupported_gpu=0.8,
     known_bug=0.5,
 )
-CUBLAS_EXECUTION_FAILED = _vague(
+_vague(
     "BLAS_STATUS_EXECUTION_FAILED\nBLAS_STATUS_MAPPING_ERROR",
     late=True,
     index_out_of_range=4,
@@ -59,7 +59,7 @@ CUBLAS_EXECUTION_FAILED = _vague(
     size_limit=0.6,
     custom_kernel=0.3,
 )
-OLD_CUBLAS_EXECUTION_FAILED = _vague(
+_vague(
     "cublas runtime error : the GPU program failed to execute",
     late=True,
     unsupported_gpu=4,
@@ -68,7 +68,7 @@ OLD_CUBLAS_EXECUTION_FAILED = _vague(
     out_of_memory=1,
     device_mismatch=0.5,
 )
-CUBLAS_INTERNAL = _vague(
+_vague(
     "BLAS_STATUS_INTERNAL_ERROR\ncublas runtime error : an internal operation failed",
     late=True,
     out_of_memory=2.5,
@@ -91,7 +91,7 @@ CUBLAS_NOT_SUPPORTED = _vague(
 )
 
 # cuDNN. It drops each algorithm whose workspace does not fit, then reports that none is left.
-CUDNN_NO_ALGORITHM = _vague(
+_vague(
     out_of_memory_wordings("cudnn-search"),
     out_of_memory=8,
     memory_held_elsewhere=1.4,
@@ -107,7 +107,7 @@ CUDNN_NO_ENGINE = _vague(
     dtype_mismatch=0.5,
     memory_held_elsewhere=0.5,
 )
-CUDNN_NOT_INITIALIZED = _vague(
+_vague(
     "CUDNN_STATUS_NOT_INITIALIZED",
     library_conflict=3,
     out_of_memory=2.8,
@@ -117,7 +117,7 @@ CUDNN_NOT_INITIALIZED = _vague(
     index_out_of_range=0.8,
     unsupported_gpu=0.6,
 )
-CUDNN_INTERNAL = _vague(
+_vague(
     "CUDNN_STATUS_INTERNAL_ERROR\nmiopenStatusInternalError\nmiopenStatusUnknownError",
     late=True,
     out_of_memory=4.5,
@@ -129,7 +129,7 @@ CUDNN_INTERNAL = _vague(
     size_limit=0.5,
     mixed_gpus=0.2,
 )
-CUDNN_EXECUTION_FAILED = _vague(
+_vague(
     "CUDNN_STATUS_EXECUTION_FAILED",
     late=True,
     unsupported_gpu=3,
@@ -151,7 +151,7 @@ CUDNN_BAD_PARAM = _vague(
     device_mismatch=1,
     known_bug=0.8,
 )
-CUDNN_NOT_SUPPORTED = _vague(
+_vague(
     "CUDNN_STATUS_NOT_SUPPORTED",
     size_limit=4,
     out_of_memory=2,
@@ -160,7 +160,7 @@ CUDNN_NOT_SUPPORTED = _vague(
     dtype_mismatch=0.5,
     unsupported_gpu=0.5,
 )
-CUDNN_MAPPING = _vague(
+_vague(
     "CUDNN_STATUS_MAPPING_ERROR",
     late=True,
     unsupported_gpu=2.5,
@@ -334,13 +334,13 @@ CUDA_UNAVAILABLE = _vague(
 )
 
 # NCCL's own summaries. The line after "Last error:" usually says more, and then decides.
-NCCL_SYSTEM = _vague(
+_vague(
     "ncclSystemError\nNCCL error * unhandled system error\nNCCL Error 2: unhandled system error",
     network=5,
     shared_memory=3,
     driver_broken=0.5,
 )
-NCCL_CUDA = _vague(
+_vague(
     "ncclUnhandledCudaError\nunhandled cuda error",
     out_of_memory=2.5,
     network=2,
@@ -365,7 +365,7 @@ _vague(
 )
 
 # Deaths without a message.
-SEGFAULT = _vague(
+_vague(
     "",
     signal="SIGSEGV",
     library_conflict=3,

@@ -8,6 +8,9 @@ from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.evidence import Coverage, FileChange, Operation, Quote
 from torchtriage.evidence.passages import Passage
 
+FULL_CARD_CAUSES = ("out-of-memory", "memory-fragmentation")
+MEMORY_CAUSES = (*FULL_CARD_CAUSES, "memory-leak")
+
 
 class Verdict(Enum):
     FAULT = "fault"

@@ -14,7 +14,6 @@ _SLOWEST_LATE_SHARE = 0.5  # of the earlier rate; a cache that is filling slows 
 @dataclass(frozen=True)
 class Growth:
     bytes_per_step: float
-    since_step: int  # the first step that it was measured from
 
     def steps_until(self, spare_bytes: float) -> int:
         """How many more steps until one finds no room, with so much to spare at a step's peak."""
@@ -44,4 +43,4 @@ def steady_growth(series: Sequence[tuple[int, int]]) -> Growth | None:
     scatter = median(series[at][1] - floors[at] for at in range(first, last + 1))
     if floors[end] - floors[first] < scatter:
         return None
-    return Growth((floors[end] - floors[first]) / max(1, steps[end] - steps[first]), steps[first])
+    return Growth((floors[end] - floors[first]) / max(1, steps[end] - steps[first]))

@@ -6,9 +6,15 @@ from dataclasses import dataclass, replace
 from torchtriage.diagnosis import stack
 from torchtriage.diagnosis.causes import CAUSES, SIGNATURES
 from torchtriage.diagnosis.conclusion import diagnose
-from torchtriage.diagnosis.findings import Confidence, Exhibit, Finding
+from torchtriage.diagnosis.findings import (
+    FULL_CARD_CAUSES,
+    Confidence,
+    Exhibit,
+    Finding,
+)
 from torchtriage.diagnosis.recognition import recognise
-from torchtriage.diagnosis.rehearsed_memory import FULL_CARD_CAUSES, account_of
+from torchtriage.diagnosis.rehearsed_memory import account_of
+from torchtriage.diagnosis.remedies import NO_GRAD
 from torchtriage.diagnosis.signature import Role
 from torchtriage.evidence import (
     Assumption,
@@ -96,6 +102,8 @@ def _full_card(failure: Failure, cause: str, summary: str, fixes: tuple[str, ...
     error = quote_at(failure)
     evidence = tuple(it for it in _exhibits(failure) if it.quote != error)
     title, fixes = CAUSES[cause].title, fixes or usual
+    if failure.evaluates_with_graphs:
+        fixes = (NO_GRAD, *(fix for fix in fixes if "no_grad" not in fix))
     return Finding(
         cause, title, Confidence.CERTAIN, summary, location, evidence, fixes, failure.operation
     )

@@ -6,15 +6,21 @@ from dataclasses import replace
 from torchtriage.diagnosis import rehearsed_piles
 from torchtriage.diagnosis.budget import size
 from torchtriage.diagnosis.causes import CAUSES
-from torchtriage.diagnosis.findings import Confidence, Diagnosis, Finding, Verdict
+from torchtriage.diagnosis.findings import (
+    FULL_CARD_CAUSES,
+    Confidence,
+    Diagnosis,
+    Finding,
+    Verdict,
+)
 from torchtriage.diagnosis.rehearsed_picture import picture
 from torchtriage.diagnosis.remedies import with_remedies
 from torchtriage.evidence import Evidence, Shortage
 from torchtriage.evidence.memory import CardUse
 from torchtriage.evidence.training import TrainingLoop
 
+LOWER_BOUND = "is a lower bound"
 ERROR_SHARE = 0.06  # the most by which the reserved peak may differ from a real card's
-FULL_CARD_CAUSES = ("out-of-memory", "memory-fragmentation")
 _SMALLER_BATCH = (
     "Use a smaller batch and accumulate gradients (same results, except with batch norm), or "
     "torch.autocast (results change slightly)."
@@ -96,8 +102,9 @@ def _range(card: CardUse) -> Iterator[str]:
     if card.guessed_bytes:
         least = size(card.peak_allocated_bytes - card.guessed_bytes)
         yield (
-            f"Some sizes were guessed, at their largest: tensors peak between {least} and "
-            f"{size(card.peak_allocated_bytes)} (--values computes them)."
+            f"Some sizes were guessed: tensors peak between {least} and "
+            f"{size(card.peak_allocated_bytes)}, or higher if the guesses are too small "
+            "(--values computes them)."
         )
 
 
@@ -112,7 +119,7 @@ def _margin(evidence: Evidence) -> Iterator[Finding]:
         )
         yield _possible(summary, _SMALLER_BATCH)
     if card.doubts:
-        summary = f"The peak, {share}, is a lower bound. {' '.join(card.doubts)}"
+        summary = f"The peak, {share}, {LOWER_BOUND}. {' '.join(card.doubts)}"
         yield _possible(summary, "Rehearse again with a larger --time-budget, or --all-batches.")
 
 

@@ -73,7 +73,7 @@ def assumptions(card: CardUse) -> Iterator[str]:
 
 
 def growth_of(pile: Pile) -> Growth:
-    return Growth(pile.bytes_per_turn / (pile.steps_per_turn or 1), since_step=1)
+    return Growth(pile.bytes_per_turn / (pile.steps_per_turn or 1))
 
 
 def full_at_step(card: CardUse, pile: Pile) -> int:

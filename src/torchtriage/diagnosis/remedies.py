@@ -36,6 +36,10 @@ for epoch in range(epochs):
         loss = batcher.backward(loss_of, batch)
         optimizer.step()
 """
+NO_GRAD = (
+    "The model is in eval mode, yet autograd keeps its activations. Unless a backward pass "
+    "follows, run this under torch.no_grad(). Results stay the same."
+)
 _SAME_RESULTS = "Results stay the same, except with batch norm."
 # Signs in a traceback.
 _BATCHER = r"torchtriage/training/|batcher\.backward\("
@@ -137,7 +141,7 @@ def _for_a_full_card(finding: Finding, loop: _Loop) -> tuple[str, str]:
     if framework and phase is Phase.EVALUATION:
         return f"{framework.name} runs the loop: {framework.evaluation}.", ""
     batch_matters = phase in (None, Phase.FORWARD, Phase.BACKWARD) and batch != 1
-    if not batch_matters:
+    if not batch_matters or NO_GRAD in finding.fixes:
         return "", ""
     if framework:
         now = f" (now {batch})" if batch else ""

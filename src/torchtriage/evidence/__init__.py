@@ -208,6 +208,7 @@ class Failure(Observation):
     rests_on_guess: bool = False
     raised_in_ours: bool = False
     shortage: Shortage | None = None
+    evaluates_with_graphs: bool = False  # in eval mode, with autograd on
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from dataclasses import asdict
 
@@ -24,6 +25,7 @@ class CardListener(Listener):
             stack, fields = places.current_stack(), asdict(refusal)
             if refusal.shortage:
                 fields["shortage"]["fragmented"] = refusal.shortage.fragmented
+            fields["evaluates_with_graphs"] = _evaluates_with_graphs(stack)
             # MicroBatcher finds the size that fits by running out of memory.
             modules = (frame.f_globals.get("__name__") for frame, _ in stack)
             on_purpose = bool(refusal.shortage) and "torchtriage.training.batcher" in modules
@@ -66,3 +68,11 @@ class CardListener(Listener):
             return False
         self._said.add((kind, *key))
         return True
+
+
+def _evaluates_with_graphs(stack: places.Stack) -> bool:
+    for model in places.running_modules(stack)[:1]:
+        # DataParallel's replicas list no parameters.
+        learns = "_is_replica" in vars(model) or any(p.requires_grad for p in model.parameters())
+        return bool(learns and not model.training and sys.modules["torch"].is_grad_enabled())
+    return False

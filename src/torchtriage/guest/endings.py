@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
-from torchtriage.guest.imports import after_import
+from torchtriage.hooks.imports import after_import
 
 
 def watch_for_the_end(

@@ -18,9 +18,6 @@ class Guesses:
     def __init__(self) -> None:
         self._lines: dict[CodeType, set[int]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._lines)
-
     def note(self, code: CodeType, line: int) -> None:
         self._lines.setdefault(code, set()).add(line)
 

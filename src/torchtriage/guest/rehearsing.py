@@ -10,10 +10,10 @@ from torchtriage import virtual
 from torchtriage.guest import protection, stopping, variations
 from torchtriage.guest.card_listener import CardListener
 from torchtriage.guest.endings import watch_for_the_end
-from torchtriage.guest.imports import after_import
 from torchtriage.guest.records import Records
 from torchtriage.guest.settings import Settings
 from torchtriage.guest.witness import Witness
+from torchtriage.hooks.imports import after_import, hasten
 
 _NO_HUB_KERNELS = "Plain PyTorch layers ran in place of any kernels from the Hugging Face Hub."
 
@@ -42,16 +42,18 @@ def start() -> None:
             records.write("limit", text=str(error) if known else surprise)
             stopping.stop()
 
+    hasten("torch", "torch._dynamo")
     after_import("torch", on_torch)
     variations.start(settings)
 
 
 def _switch_on_the_card(settings: Settings, records: Records, witness: Witness) -> None:
+    listener, shared = CardListener(records, witness), os.path.join(settings.records, "cards")
+    machine = virtual.switch_on(variations.cards_of(settings), settings.values, listener, shared)
+    # These need a torch that the card supports.
     from torchtriage.guest import shortening
     from torchtriage.guest.memory.accounts import Accounts
 
-    listener, shared = CardListener(records, witness), os.path.join(settings.records, "cards")
-    machine = virtual.switch_on(variations.cards_of(settings), settings.values, listener, shared)
     accounts = Accounts(machine, settings)
     witness.usage = accounts.of_each_card
     shortening.install(settings, records, accounts.books)

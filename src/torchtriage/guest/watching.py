@@ -15,12 +15,12 @@ from typing import Any
 
 from torchtriage.guest import hangs, operations
 from torchtriage.guest.endings import watch_for_the_end
-from torchtriage.guest.imports import after_import
 from torchtriage.guest.privacy import allowed_environment
 from torchtriage.guest.run_records import RunRecords
 from torchtriage.guest.settings import Settings
 from torchtriage.guest.steps import Steps
 from torchtriage.guest.witness import Witness
+from torchtriage.hooks.imports import after_import
 
 CRASH_DUMP = ".crash"
 

@@ -172,5 +172,5 @@ def _check_mark(folder: Path) -> None:
     if mark["format"] != FORMAT:
         raise UnreadableRecording(
             f"{folder}: is a recording of format {mark['format']}, and this torchtriage reads "
-            f"format {FORMAT}; upgrade it: pip install -U torchtriage"
+            f"format {FORMAT}; upgrade it"
         )

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from torchtriage.diagnosis.batch_search import BatchSearch
 from torchtriage.diagnosis.budget import size
-from torchtriage.diagnosis.findings import Diagnosis, Verdict
+from torchtriage.diagnosis.findings import FULL_CARD_CAUSES, Diagnosis, Verdict
+from torchtriage.diagnosis.rehearsed_memory import LOWER_BOUND
 from torchtriage.rehearsal import search
 from torchtriage.rehearsal.cards import smallest_cards_for
 from torchtriage.rehearsal.fitting import Fitting
-from torchtriage.rehearsal.outcome import FULL_CARD_CAUSES, Outcome
+from torchtriage.rehearsal.outcome import Outcome
 from torchtriage.rehearsal.stage import PLACEHOLDER, Plan, Stage, stage_for
 from torchtriage.rehearsal.what_ifs import WhatIfs
 
@@ -131,6 +132,7 @@ class _Answer:
         diagnosis = fitting.results[largest].outcome.diagnosis
         # That the largest batch leaves no margin goes without saying.
         warnings = [it for it in diagnosis.warnings if it.cause not in FULL_CARD_CAUSES]
+        warnings += [it for it in diagnosis.warnings if LOWER_BOUND in it.summary]
         if limit and limit.cause not in FULL_CARD_CAUSES:
             warnings += limit.diagnosis.findings[:1]
         assumptions = list(diagnosis.assumptions)
@@ -170,5 +172,5 @@ class _Answer:
             fitting.present,
             shown.fullest.capacity_bytes,
             fitting.trials(),
-            smallest_cards_for(first.needed_bytes, card) if as_it_is else (),
+            smallest_cards_for(first.pressed_bytes, card) if as_it_is else (),
         )

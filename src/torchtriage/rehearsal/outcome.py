@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchtriage.diagnosis.findings import Diagnosis, Verdict
+from torchtriage.diagnosis.findings import FULL_CARD_CAUSES, MEMORY_CAUSES, Diagnosis, Verdict
 from torchtriage.diagnosis.memory_picture import CardMemory
 from torchtriage.diagnosis.rehearsed import diagnose_rehearsal
 from torchtriage.evidence import Ending, Evidence, Failure
+from torchtriage.evidence.training import TrainingLoop
 from torchtriage.rehearsal.search import Point, State
 
-FULL_CARD_CAUSES = ("out-of-memory", "memory-fragmentation")
-_MEMORY_CAUSES = (*FULL_CARD_CAUSES, "memory-leak")
 _SETTLED_SHARE = 0.99
+_WASTE_UNDER_PRESSURE = 1.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Outcome:
     overflowed: bool  # a real card would have refused memory
     loaders: tuple[Loader, ...]
     peaks_early: bool  # the first updates need as much memory as the whole job
+    splits_batches: bool  # it would not on a card that refuses nothing
     was_killed: bool  # as happens when the host's memory runs out
     seconds: float
     output: str  # the end of it, unless it was shown
@@ -61,6 +62,7 @@ class Outcome:
             refused or bool(of_kind("overflowed")),
             tuple(loaders.values()),
             early >= _SETTLED_SHARE * peak,
+            any(loop.uses_batcher for loop in evidence.all(TrainingLoop)),
             evidence.all(Ending)[0].status == -signal.SIGKILL,
             seconds,
             output,
@@ -72,7 +74,7 @@ class Outcome:
 
     @property
     def is_full(self) -> bool:
-        return self.overflowed or self.cause in _MEMORY_CAUSES
+        return self.overflowed or self.cause in MEMORY_CAUSES
 
     @property
     def fits(self) -> bool:
@@ -81,7 +83,7 @@ class Outcome:
     @property
     def ran_through(self) -> bool:
         """Whether nothing but memory stood in its way, so that its peak is the job's."""
-        return self.diagnosis.verdict is Verdict.CLEAN or self.cause in _MEMORY_CAUSES
+        return self.diagnosis.verdict is Verdict.CLEAN or self.cause in MEMORY_CAUSES
 
     @property
     def fullest(self) -> CardMemory:
@@ -90,6 +92,13 @@ class Outcome:
     @property
     def needed_bytes(self) -> int:
         return needed_on(self.fullest)
+
+    @property
+    def pressed_bytes(self) -> int:
+        """What it would need of a card that has no room for an idle cache."""
+        card = self.fullest
+        tensors = round(card.peak_allocated_bytes * _WASTE_UNDER_PRESSURE)
+        return min(self.needed_bytes, (card.context_bytes or 0) + tensors)
 
     @property
     def state(self) -> State:

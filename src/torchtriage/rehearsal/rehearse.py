@@ -2,18 +2,21 @@
 
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from torchtriage.diagnosis.findings import Diagnosis
-from torchtriage.rehearsal.outcome import FULL_CARD_CAUSES
+from torchtriage.diagnosis.findings import FULL_CARD_CAUSES, Diagnosis
 from torchtriage.rehearsal.stage import Plan, Variation, stage_for
 from torchtriage.rehearsal.what_ifs import WhatIfs
 
 
 def rehearse(
-    command: Sequence[str], plan: Plan, output_to_stderr: bool, snapshot: Path | None
+    command: Sequence[str],
+    plan: Plan,
+    output_to_stderr: bool,
+    snapshot: Path | None,
+    progress: Callable[[str], None],
 ) -> Diagnosis:
     deadline = time.monotonic() + plan.budget_seconds
     with stage_for(command, plan) as stage:
@@ -21,7 +24,9 @@ def rehearse(
         diagnosis = outcome.diagnosis
         kept = [_keep(stage.snapshots(), snapshot)] if snapshot else []
         # Another run takes at least as long as this one did.
-        if outcome.cause in FULL_CARD_CAUSES and time.monotonic() + outcome.seconds < deadline:
+        has_time = time.monotonic() + outcome.seconds < deadline
+        if outcome.cause in FULL_CARD_CAUSES and has_time and not outcome.splits_batches:
+            progress("torchtriage: the card is full; rehearsing what would help")
             diagnosis = WhatIfs(stage, deadline, Variation()).about(diagnosis)
         if diagnosis.findings:
             return replace(diagnosis, notes=(*diagnosis.notes, *kept))

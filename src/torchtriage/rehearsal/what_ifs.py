@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from torchtriage.diagnosis.budget import size
 from torchtriage.diagnosis.findings import Diagnosis
+from torchtriage.diagnosis.remedies import NO_GRAD
 from torchtriage.rehearsal import search
 from torchtriage.rehearsal.outcome import Outcome, needed_on
 from torchtriage.rehearsal.stage import Stage, Variation
@@ -21,6 +22,9 @@ _GENERAL_ADVICE = {
     "mixed_precision": "autocast|mixed precision",
     "accumulation": "accumulat",
 }
+_SPARED_COPIES = (
+    " MicroBatcher may still fit it, as it spares copies of the gradient of a weight used twice."
+)
 _SMALLER_TRAINING_BATCH = re.compile("MicroBatcher|accumulate|gradient_accumulation")
 _HOW_TO = re.compile("MicroBatcher|Lightning|Trainer")
 _AUTOCAST_AS_AN_ASIDE = re.compile(r", or torch\.autocast \([^)]*\)")
@@ -39,7 +43,7 @@ class WhatIfs:
 
     def about(self, diagnosis: Diagnosis, at_smallest_batch: bool = False) -> Diagnosis:
         """The diagnosis is left as it is where the time does not allow a rehearsal."""
-        whole = self._trial(self._base)
+        whole = self._trial(self._base, in_part=True)
         if not whole:
             return diagnosis
         if whole.cause == "memory-leak":  # which only running on could show
@@ -60,9 +64,10 @@ class WhatIfs:
         general = finding.fixes
         if "mixed_precision" in self._tried:
             general = tuple(_AUTOCAST_AS_AN_ASIDE.sub("", fix) for fix in general)
+        fixes = [*rehearsed, *filter(self._still_stands, general)]
         finding = replace(
             finding,
-            fixes=(*rehearsed, *filter(self._still_stands, general)),
+            fixes=tuple(sorted(fixes, key=lambda fix: fix != NO_GRAD)),
             snippet=finding.snippet if self._smaller_batches_help else "",
         )
         return replace(diagnosis, findings=(finding, *others))
@@ -74,11 +79,12 @@ class WhatIfs:
         superseded = any(re.search(_GENERAL_ADVICE[name], fix) for name in self._tried)
         return not superseded or bool(_HOW_TO.search(fix))
 
-    def _trial(self, variation: Variation) -> Outcome | None:
-        """None if there is no time, or something other than memory went wrong."""
+    def _trial(self, variation: Variation, in_part: bool = False) -> Outcome | None:
+        """None if the time ran out, or something other than memory went wrong."""
         seconds = self._deadline - time.monotonic()
         outcome = self._stage.trial(variation, self._batch, seconds) if seconds > 0 else None
-        return outcome if outcome and outcome.ran_through else None
+        in_time = in_part or time.monotonic() < self._deadline
+        return outcome if outcome and outcome.ran_through and in_time else None
 
     def _with(self, fix: str) -> Outcome | None:
         outcome = self._trial(replace(self._base, fixes=[fix]))
@@ -119,9 +125,8 @@ class WhatIfs:
                     f"{text} {_needs(outcome)}. Results stay the same, except with batch norm.",
                 )
                 return
-            self._smaller_batches_help = False
             caveat = (
-                " That changes results, but accumulation does not fit: it holds the gradients "
+                " That changes results. Plain accumulation does not fit: it holds the gradients "
                 "through each forward pass."
             )
         batch, outcome = self._shrink(whole, present, [])
@@ -129,7 +134,9 @@ class WhatIfs:
             text = f"with a batch of {batch:,} in place of {present:,} it {_needs(outcome)}."
             yield True, text + caveat
         elif outcome:
-            yield False, f"even with a batch of 1 it {_needs(outcome)}."
+            self._smaller_batches_help = _sums_gradients_beyond_the_card(whole, outcome)
+            hope = _SPARED_COPIES if self._smaller_batches_help else ""
+            yield False, f"even with a batch of 1 it {_needs(outcome)}.{hope}"
 
     def _shrink(self, whole: Outcome, present: int, fixes: list[str]) -> tuple[int, Outcome | None]:
         """A batch that fits, or else 1, with its trial. None if neither was reached."""
@@ -160,6 +167,16 @@ def _with_the_need(diagnosis: Diagnosis, whole: Outcome) -> Diagnosis:
     ]
     findings = (finding, *others)
     return replace(diagnosis, headline=finding.summary, findings=findings, memory=tuple(memory))
+
+
+def _sums_gradients_beyond_the_card(whole: Outcome, single: Outcome) -> bool:
+    """Whether the excess lies in temporaries of the backward pass that no sample accounts for."""
+    card = single.fullest
+    samples = max((whole.batch or 1) - 1, 1)
+    a_sample = (whole.fullest.peak_allocated_bytes - card.peak_allocated_bytes) / samples
+    shares = card.peak.by_kind if card.peak else ()
+    temporaries = sum(share.bytes for share in shares if share.label == "activations")
+    return temporaries - 2 * a_sample > single.needed_bytes - card.capacity_bytes
 
 
 def _even_part(batch: int, at_most: int) -> int:

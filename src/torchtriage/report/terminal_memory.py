@@ -4,10 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 
 from torchtriage.diagnosis.budget import size
-from torchtriage.diagnosis.findings import Diagnosis
+from torchtriage.diagnosis.findings import MEMORY_CAUSES, Diagnosis
 from torchtriage.diagnosis.memory_picture import Share
 
-_MEMORY_CAUSES = ("out-of-memory", "memory-fragmentation", "memory-leak")
 _LEAST_SHARE = 0.01  # of the row
 _MARGIN = 13
 
@@ -15,7 +14,7 @@ _MARGIN = 13
 def peak_rows(diagnosis: Diagnosis, width: int) -> Iterator[str]:
     """Left out under a fault of another kind, which ended the job before its peak."""
     cards = [card for card in diagnosis.memory if card.peak]
-    if not cards or any(it.cause not in _MEMORY_CAUSES for it in diagnosis.findings[:1]):
+    if not cards or any(it.cause not in MEMORY_CAUSES for it in diagnosis.findings[:1]):
         return
     card = max(cards, key=lambda it: it.peak_reserved_bytes / it.capacity_bytes)
     assert card.peak

@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from torchtriage.training import shortage
+from torchtriage.training import packing, shortage
 from torchtriage.training.feed import Feed
 from torchtriage.training.gradients import Gradients
 from torchtriage.training.pieces import Work
@@ -63,7 +63,7 @@ class MicroBatcher:
             raise TypeError("count must be a function that takes a piece of the batch.")
         self._scaler = scaler
         self._count = count
-        modules = list(model.modules())
+        self._modules = modules = list(model.modules())
         self._parameters = list(model.parameters())
         self._batch_norms = [module for module in modules if isinstance(module, _BatchNorm)]
         self._communicating = communicating_layers(modules)
@@ -146,7 +146,10 @@ class MicroBatcher:
                 items = counted
             elif self._ranks:
                 return
-        step.loss = step.work.mean(pieces, items)
+        large = packing.dense_weights_if_large(self._modules) if count > 1 else []
+        step.work.gradients.watch(large)
+        with packing.gradients_made_first(large):
+            step.loss = step.work.mean(pieces, items)
 
     def _together(self, ranks: Ranks, step: _Step, batch: Any) -> Tensor:
         gradients, feed = step.work.gradients, self._feed

@@ -56,7 +56,7 @@ def rebuilt(container: Any, contents: dict[Any, Any], rows: slice) -> Any:
     return twin
 
 
-def outline(value: Any) -> Hashable:
+def outline(value: Any) -> object:
     """What the samples of one list have in common, whatever their sizes."""
     if is_array(value):
         return value.ndim, str(getattr(value, "dtype", ""))

@@ -7,6 +7,7 @@ through it, and not around it, keeps communication hooks and bucket views workin
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 class Reducer:
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self._ddp = ddp
+        self._ddp: Any = ddp  # its stubs lack what is private
         self.parameters: list[Tensor]
         self.parameters, self._sparse = ddp._build_params_for_reducer()
         wrapped = ddp._get_ddp_logging_data().get("num_parameter_tensors")  # none in a rehearsal

@@ -46,11 +46,6 @@ class Memory(Allocator):
         return self.driver.highest_reserved
 
     @property
-    def peak(self) -> int:
-        """Since the script last reset it."""
-        return int(self.figures()["allocated_bytes"]["all"]["peak"])
-
-    @property
     def free_bytes(self) -> int:
         return self.driver.free_bytes
 
@@ -99,6 +94,5 @@ class Memory(Allocator):
 def _library_mib(library: str, card: Card) -> int:
     """What a library loads when it is first used. docs/allocator.md has the sources."""
     has_nvlink = "SXM" in card.name or (card.capability[0] in (9, 10) and "PCIe" not in card.name)
-    return {"cublas": card.context_mib // 5, "cudnn": 4, "nccl": 544 if has_nvlink else 100}[
-        library
-    ]
+    mib = {"cublas": card.context_mib // 5, "cudnn": 4, "nccl": 544 if has_nvlink else 100}
+    return mib[library]

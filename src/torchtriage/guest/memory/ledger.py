@@ -41,6 +41,7 @@ class Ledger:
     def __init__(self, memory: Memory, origins: Origins, step: Callable[[], int]) -> None:
         self.memory, self._origins, self._step = memory, origins, step
         self.serial = 0
+        self.turn_began = 0  # the serial number at the end of the latest turn of a loop
         self.first_used = 0.0
         self.count = 0  # of live blocks
         self.unseen: dict[Allocation, Unseen] = {}
@@ -53,7 +54,7 @@ class Ledger:
         self.full_at_step: int | None = None
         self.points: list[tuple[int, int, int, int, str]] = []
         self.peak_is_new = False
-        self._peak, self._peak_serial = 0, 0
+        self._peak = self._peak_serial = self._peak_turn_began = 0
         self._freed_since_peak: list[Allocation] = []
         self._moment, self._origin = (-1, ""), origins.now()
         self._per_point, self._point_highest = 1, 0
@@ -79,6 +80,7 @@ class Ledger:
             self._point_highest = used
             if used > self._peak:
                 self._peak, self._peak_serial = used, serial
+                self._peak_turn_began = self.turn_began
                 self._freed_since_peak.clear()
                 self.peak_is_new = True
                 self.reach(used, self._step())
@@ -117,7 +119,10 @@ class Ledger:
         shares: Counter[Origin] = Counter()
         for allocation in self._at_the_peak():
             kind, module, site = origin = allocation.note[1]
-            kind = _WORKSPACES if allocation.label else _PILED_UP if origin in self.piled else kind
+            if allocation.label:
+                kind = _WORKSPACES
+            elif origin in self.piled and allocation.note[0] <= self._peak_turn_began:
+                kind = _PILED_UP
             shares[kind, module, site] += allocation.size
         return [
             {"kind": kind, "module": module, "file": file, "line": line, "nbytes": nbytes}

@@ -122,7 +122,7 @@ class Repetition:
     def _note_highest(self, first: bool) -> None:
         recent = [ledger.recent_highest for ledger in self._books.ledgers]
         for ledger in self._books.ledgers:
-            ledger.recent_highest = 0
+            ledger.recent_highest, ledger.turn_began = 0, ledger.serial
         for other in self._books.running:
             other._highest = list(map(max, other._highest, recent))
         self._turn_highest, self._highest = self._highest, [0] * len(recent)

@@ -8,7 +8,6 @@ import signal
 from types import ModuleType
 from typing import Any
 
-from torchtriage.guest.imports import after_import
 from torchtriage.guest.protection import libraries, origins, python_calls, shell, trackers
 from torchtriage.guest.protection.journal import JOURNAL, Journal
 from torchtriage.guest.protection.overlay import Overlay
@@ -16,6 +15,7 @@ from torchtriage.guest.protection.settling import has_changed_files, repeat, set
 from torchtriage.guest.protection.watch import Watch
 from torchtriage.guest.records import Records
 from torchtriage.guest.settings import Settings
+from torchtriage.hooks.imports import after_import
 
 __all__ = ["JOURNAL", "Watch", "has_changed_files", "install", "repeat", "settle"]
 

@@ -7,7 +7,6 @@ they wrote over an older file, and protects it on systems that have no filter.
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +14,11 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import quote, unquote
 
-from torchtriage.guest.imports import after_import
 from torchtriage.guest.protection import disk
 from torchtriage.guest.protection.overlay import Overlay
 from torchtriage.guest.protection.python_calls import absolute
+from torchtriage.hooks.calls import wrap_if_present
+from torchtriage.hooks.imports import after_import
 
 _READ = os.O_RDONLY
 _UPDATE = os.O_RDWR | os.O_CREAT
@@ -59,19 +59,13 @@ _OPENERS = (
 
 def install(overlay: Overlay) -> None:
     for opener in _OPENERS:
-        after_import(opener.module, functools.partial(_redirect, overlay, opener))
+        wrap = functools.partial(_redirecting, overlay, opener)
+        redirect = functools.partial(wrap_if_present, path=opener.attribute, wrap=wrap)
+        after_import(opener.module, redirect)
     after_import("_sqlite3", functools.partial(_redirect_sqlite, overlay))
 
 
-def _redirect(overlay: Overlay, opener: _Opener, module: ModuleType) -> None:
-    *owners, name = opener.attribute.split(".")
-    try:
-        owner = functools.reduce(getattr, owners, module)
-        original = getattr(owner, name)
-    except AttributeError:
-        return  # another version of the library
-
-    @functools.wraps(original, updated=())
+def _redirecting(overlay: Overlay, opener: _Opener, original: Any) -> Callable[..., Any]:
     def redirected(*args: Any, **options: Any) -> Any:
         flags = opener.flags
         if flags is None:
@@ -84,8 +78,7 @@ def _redirect(overlay: Overlay, opener: _Opener, module: ModuleType) -> None:
             options[opener.keyword] = _location(overlay, options[opener.keyword], flags)
         return original(*args, **options)
 
-    static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-    setattr(owner, name, staticmethod(redirected) if static else redirected)
+    return redirected
 
 
 def _flags_for(mode: object) -> int:

@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-from torchtriage.guest.imports import after_import
+from torchtriage.hooks.calls import wrap_if_present
+from torchtriage.hooks.imports import after_import
 
 _ENVIRONMENT = {
     "WANDB_MODE": "disabled",
@@ -79,13 +80,15 @@ def install(scratch: str, assume: Callable[[str], None]) -> None:
     def switch_off(module: ModuleType) -> None:
         name = module.__name__
         for function, arguments in forced.get(name, {}).items():
-            _replace(module, function, functools.partial(_with_arguments, arguments))
+            wrap_if_present(module, function, functools.partial(_with_arguments, arguments))
         for function in skipped.get(name, ()):
-            _replace(module, function, lambda _: lambda *args, **options: True)
+            wrap_if_present(module, function, lambda _: lambda *args, **options: True)
         if name == "visdom":
-            _replace(module, "Visdom.check_connection", lambda _: lambda *args, **options: True)
+            wrap_if_present(
+                module, "Visdom.check_connection", lambda _: lambda *args, **options: True
+            )
         if name == "comet_ml":
-            _replace(module, "start", lambda _: lambda *args, **options: module.Experiment())
+            wrap_if_present(module, "start", lambda _: lambda *args, **options: module.Experiment())
         assume(f"The experiment tracker {name} was switched off.")
 
     for name in {*forced, *skipped, "mlflow"}:
@@ -93,21 +96,11 @@ def install(scratch: str, assume: Callable[[str], None]) -> None:
     _confine_mlflow(store)
     after_import("huggingface_hub.hf_api", functools.partial(_skip_hub_changes, assume))
     for module, function in _CALLS_HOME.items():
-        after_import(module, functools.partial(_replace, path=function, wrap=_doing_nothing))
+        after_import(module, functools.partial(wrap_if_present, path=function, wrap=_doing_nothing))
 
 
 def _doing_nothing(function: Any) -> Callable[..., None]:
     return lambda *args, **options: None
-
-
-def _replace(module: ModuleType, path: str, wrap: Callable[[Any], Any]) -> None:
-    *owners, name = path.split(".")
-    try:
-        owner = functools.reduce(getattr, owners, module)
-        original = getattr(owner, name)
-    except AttributeError:
-        return  # another version of the library
-    setattr(owner, name, functools.wraps(original)(wrap(original)))
 
 
 def _with_arguments(forced: dict[str, Any], function: Any) -> Callable[..., Any]:
@@ -130,7 +123,9 @@ def _confine_mlflow(store: str) -> None:
         os.environ.pop(name, None)
 
     def confine(registry: str, module: ModuleType) -> None:
-        _replace(module, f"{registry}.get_store", lambda get: lambda self, *_, **__: get(self, uri))
+        wrap_if_present(
+            module, f"{registry}.get_store", lambda get: lambda self, *_, **__: get(self, uri)
+        )
 
     for module, registry in (
         ("mlflow.tracking._tracking_service.registry", "TrackingStoreRegistry"),

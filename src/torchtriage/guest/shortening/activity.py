@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +12,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from torchtriage.guest.imports import after_import
+from torchtriage.hooks.calls import follow
+from torchtriage.hooks.imports import after_import
 
 # The first update creates the optimizer's state. Only the second runs with all of it in memory.
 NEEDED_UPDATES = 2
@@ -50,19 +50,6 @@ def shapes_in(value: object, depth: int = 4) -> Iterator[tuple[int, ...]]:
             if type(shape) is tuple
             else shapes_in(getattr(value, "__dict__", ()), depth - 1)
         )
-
-
-def follow(owner: Any, name: str, callback: Callable[..., None]) -> None:
-    """Calls back, with the same arguments, each time `owner.name` has returned."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def followed(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        callback(*args, **kwargs)
-        return result
-
-    setattr(owner, name, followed)
 
 
 def _inside_backward() -> bool:

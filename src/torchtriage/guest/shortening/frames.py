@@ -100,12 +100,13 @@ def _header_words() -> int | None:
 
     def measure(first_variable: Iterator[int]) -> int | None:
         for _ in first_variable:
-            frame = sys._getframe()
-            start = _data_address(frame)
+            # In a variable, the frame would keep itself, and so its callers' tensors, alive.
+            here = sys._getframe
+            start = _data_address(here())
             # The oldest layout has 20 blocks of 12 bytes before the variables.
             for words in range(64):
                 if _word_at(start + words * _WORD).value & ~1 == id(first_variable):
-                    slot = _slot(frame, for_loops_around(frame)[0], words)
+                    slot = _slot(here(), for_loops_around(here())[0], words)
                     return words if slot.value == id(first_variable) else None
         return None
 

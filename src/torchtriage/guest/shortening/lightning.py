@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from torchtriage.guest.imports import after_import
 from torchtriage.guest.memory.repetitions import Repetition
-from torchtriage.guest.shortening.activity import follow
 from torchtriage.guest.shortening.run import Request, Run
+from torchtriage.hooks.calls import follow
+from torchtriage.hooks.imports import after_import
 
 
 @dataclass

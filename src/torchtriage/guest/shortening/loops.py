@@ -248,6 +248,7 @@ class Loop:
         coverage.may_have_cut_training |= self._warms_up()
         if self._is_epochs:
             kind, flag = "epochs", "a larger --time-budget allows up to 1,000"
+            flag = "rehearse runs more" if self._run.settings.variation else flag
         else:
             kind, flag = "steps", "--all-batches runs them all"
         share = f"about {ran:,} of {whole:,}" if whole else f"about {ran:,}"

@@ -14,6 +14,7 @@ from torchtriage.guest.shortening.activity import Activity
 
 _MOST_EPOCHS = 1000  # more are in effect steps, or wait for early stopping
 _EPOCHS_OF_AN_ENDLESS_RUN = 10
+_EPOCHS_OF_A_TRIAL = 3  # it asks only about memory, and more trials are waiting
 _LEISURE_SECONDS = 10.0
 _RESERVE_SHARE = 0.25  # of the budget, kept for the last epoch and the code that follows it
 
@@ -41,6 +42,8 @@ class Pace:
         return bool(self._first_answer("hurried", late))
 
     def allows_another_epoch(self, epoch_seconds: float, done: int, to_come: int | None) -> bool:
+        if self._settings.variation and done >= _EPOCHS_OF_A_TRIAL:
+            return False
         if to_come is None or done + to_come > _MOST_EPOCHS:
             if done >= _EPOCHS_OF_AN_ENDLESS_RUN:
                 return False

@@ -17,6 +17,7 @@ from torchtriage.catalog.cards import Card
 from torchtriage.guest import stopping
 from torchtriage.guest.records import Records
 from torchtriage.guest.settings import Settings
+from torchtriage.hooks.calls import follow
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
@@ -65,7 +66,6 @@ class _Trial:
         return bool(self._loaders.made) or self._machine.initialized
 
     def _first_use(self) -> None:
-        from torchtriage.guest.shortening.activity import follow
         from torchtriage.guest.variations import fixes
 
         vars(self._machine).pop("initialize", None)

@@ -10,11 +10,8 @@ import torch
 from torch._C import _SDPBackend as Backend
 
 from torchtriage.virtual.face.attention_choice import MAX_GRID_SIZE, RULES, Request, choose
-from torchtriage.virtual.face.operators import (
-    cpp_type,
-    refuse,
-    require_one_device,
-)
+from torchtriage.virtual.face.operators import refuse, require_one_device
+from torchtriage.virtual.naming import cpp_type
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine

@@ -13,7 +13,8 @@ import torch
 from torch._C import _SDPBackend as Backend
 
 from torchtriage.catalog.tables import Version, dotted, version
-from torchtriage.virtual.face.operators import needs_grad, scalar_type
+from torchtriage.virtual.face.operators import needs_grad
+from torchtriage.virtual.naming import scalar_type
 
 _HALVES = (torch.float16, torch.bfloat16)
 _RELEASE = version(torch.__version__)[:2]

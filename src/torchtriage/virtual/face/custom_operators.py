@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._library import custom_ops
 
+from torchtriage.hooks.calls import follow
 from torchtriage.virtual.face import vision
 from torchtriage.virtual.face.faking import run_fake_kernel
 
@@ -36,23 +36,11 @@ _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 def install(machine: Machine) -> None:
     registry = _Registry(machine)
     registry.review_all()
-    _after(machine, torch.library.Library, "impl", registry.review_registered)
-    _after(machine, custom_ops.CustomOpDef, "register_fake", registry.review_defined)
-    _after(machine, type(torch.ops), "load_library", registry.review_all)
+    follow(torch.library.Library, "impl", registry.review_registered, machine.patch)
+    follow(custom_ops.CustomOpDef, "register_fake", registry.review_defined, machine.patch)
+    follow(type(torch.ops), "load_library", registry.review_all, machine.patch)
     # An extension module can register operators unseen, but they must be looked up to be used.
-    _after(machine, torch._ops, "_get_packet", registry.review_looked_up)
-
-
-def _after(machine: Machine, owner: object, name: str, follow: Callable[..., None]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def followed(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        follow(*args, **kwargs)
-        return result
-
-    machine.patch(owner, name, followed)
+    follow(torch._ops, "_get_packet", registry.review_looked_up, machine.patch)
 
 
 class _Registry:

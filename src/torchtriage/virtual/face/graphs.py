@@ -40,6 +40,11 @@ class CUDAGraph:
     capture: ClassVar[ExitStack | None]
 
     instantiate = enable_debug_mode = debug_dump = register_generator_state = nothing
+    _retain_pool = nothing
+
+    @classmethod
+    def get_currently_capturing_graph(cls) -> CUDAGraph:
+        return cls()
 
     def __init__(self, keep_graph: bool = False, **options: object) -> None:
         self._pool: MemPool | None = None

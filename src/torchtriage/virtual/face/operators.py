@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from torchtriage.virtual.listener import Operand, Refusal
+from torchtriage.virtual.listener import Refusal
+from torchtriage.virtual.naming import as_operands
 from torchtriage.virtual.storage import block_of
 
 if TYPE_CHECKING:
@@ -17,33 +18,6 @@ if TYPE_CHECKING:
 ABOVE_AUTOGRAD = ("AutogradCUDA", "CUDA")
 
 _DEPEND_ON_SIZES = {"shape-mismatch", "size-limit"}
-_SCALAR_TYPES = {
-    torch.float16: "Half",
-    torch.bfloat16: "BFloat16",
-    torch.float32: "Float",
-    torch.float64: "Double",
-    torch.uint8: "Byte",
-    torch.int8: "Char",
-    torch.int16: "Short",
-    torch.int32: "Int",
-    torch.int64: "Long",
-    torch.bool: "Bool",
-}
-_CPP_TYPES = {
-    torch.float16: "c10::Half",
-    torch.bfloat16: "c10::BFloat16",
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.int64: "long int",
-}
-
-
-def scalar_type(dtype: torch.dtype) -> str:
-    return _SCALAR_TYPES.get(dtype, str(dtype))
-
-
-def cpp_type(dtype: torch.dtype) -> str:
-    return _CPP_TYPES.get(dtype, str(dtype).removeprefix("torch."))
 
 
 def override(
@@ -62,15 +36,12 @@ def refuse(
     cause: str,
     fix: str = "",
 ) -> NoReturn:
-    described = tuple(
-        Operand(name, tuple(t.shape), str(t.dtype).removeprefix("torch."), str(t.device))
-        for name, t in operands.items()
-        if t is not None
-    )
     guessed = cause in _DEPEND_ON_SIZES and any(
         t is not None and t.is_cuda and block_of(t).sized_by_guess for t in operands.values()
     )
-    refusal = Refusal(message, cause, "", fix, operator, described, rests_on_guess=guessed)
+    refusal = Refusal(
+        message, cause, "", fix, operator, as_operands(operands), rests_on_guess=guessed
+    )
     machine.refuse(refusal, RuntimeError)
 
 

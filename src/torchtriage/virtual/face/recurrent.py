@@ -13,8 +13,9 @@ from torch import Tensor
 from torchtriage.virtual import abi
 from torchtriage.virtual.face import cudnn_rnn
 from torchtriage.virtual.face.build import RNNMode
-from torchtriage.virtual.face.operators import ABOVE_AUTOGRAD, override, refuse, scalar_type
+from torchtriage.virtual.face.operators import ABOVE_AUTOGRAD, override, refuse
 from torchtriage.virtual.face.replacing import constant
+from torchtriage.virtual.naming import scalar_type
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from torchtriage.guest.imports import after_import
+from torchtriage.hooks.imports import after_import
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine

@@ -7,25 +7,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from torchtriage.virtual.kernels.operator import Call
-from torchtriage.virtual.kernels.refusing import Objection, dtype_name
+from torchtriage.virtual.kernels.refusing import Objection
+from torchtriage.virtual.naming import dtype_name, scalar_type
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
 
 _INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _HALVES = {torch.float16, torch.bfloat16}
-_SCALAR_TYPES = {
-    torch.bfloat16: "BFloat16",
-    torch.bool: "Bool",
-    torch.float16: "Half",
-    torch.float32: "Float",
-    torch.float64: "Double",
-    torch.int8: "Char",
-    torch.int16: "Short",
-    torch.int32: "Int",
-    torch.int64: "Long",
-    torch.uint8: "Byte",
-}
 _PRODUCTS = {
     "addbmm": "addmm_cuda",
     "addmm": "addmm_cuda",
@@ -77,7 +66,7 @@ def check(call: Call) -> None:
     if _lacks_kernel(name, dtype) and all(tensor.numel() for tensor in call.tensors):
         kernel = _PRODUCTS.get(name, f"{name.strip('_')}_cuda")
         raise Objection(
-            f"\"{kernel}\" not implemented for '{_SCALAR_TYPES[dtype]}'",
+            f"\"{kernel}\" not implemented for '{scalar_type(dtype)}'",
             "dtype-mismatch",
             f"CUDA has no {name} for {dtype_name(dtype)} tensors.",
             "Cast the operands for this operation: with .float(), or .bool() if they are masks.",
@@ -110,7 +99,7 @@ def _require_one_dtype(call: Call) -> None:
     for label, other in operands[1:]:
         if other.dtype == first.dtype:
             continue
-        one, two = (_SCALAR_TYPES.get(t.dtype, dtype_name(t.dtype)) for t in (first, other))
+        one, two = (scalar_type(t.dtype) for t in (first, other))
         if name == "convolution":
             message = (
                 f"Input type ({first.type()}) and {label} type ({other.type()}) should be the same"

@@ -157,7 +157,9 @@ def _error_on_cpu(call: Call) -> Exception | None:
         with seeded(overload, 0):
             overload(*args, **on_device(kwargs, CPU))
     except _ERRORS as error:
-        return error
+        # Its frames lead to the caller that keeps it: a cycle that would hold the script's tensors.
+        error.__context__ = error.__cause__ = None
+        return error.with_traceback(None)
     return None
 
 

@@ -9,6 +9,7 @@ import torch
 
 from torchtriage.virtual.kernels.operator import Call
 from torchtriage.virtual.listener import Operand, Refusal
+from torchtriage.virtual.naming import as_operands
 from torchtriage.virtual.storage import block_of
 
 if TYPE_CHECKING:
@@ -89,23 +90,15 @@ def about_dtypes(error: Exception) -> bool:
     return bool(_ABOUT_DTYPES.search(str(error))) or "without overflow" in str(error)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def refuse(machine: Machine, call: Call, objection: Objection) -> NoReturn:
     named = call.named_tensors
     if len(named) > _MOST_OPERANDS:  # of a long list, the first of each kind
         kinds = {(t.device, t.dtype, t.shape[1:]): (name, t) for name, t in reversed(named)}
         named = list(reversed(kinds.values()))[:_MOST_OPERANDS]
-    operands = tuple(operand(name, tensor) for name, tensor in named)
+    operands = as_operands(dict(named))
     if objection.cause in _DEPEND_ON_SIZES and _sized_by_guess(machine, call):
         objection.rests_on_guess = True
     machine.refuse(objection.refusal(call.operator.label, operands), objection.kind)
-
-
-def operand(name: str, tensor: torch.Tensor) -> Operand:
-    return Operand(name, tuple(tensor.shape), dtype_name(tensor.dtype), str(tensor.device))
 
 
 def _sized_by_guess(machine: Machine, call: Call) -> bool:

@@ -12,7 +12,8 @@ import torch
 from torchtriage.virtual.face.pages import blank
 from torchtriage.virtual.kernels.generic import GenericKernel
 from torchtriage.virtual.kernels.operator import Call, operator_named
-from torchtriage.virtual.kernels.refusing import Objection, operand, refuse
+from torchtriage.virtual.kernels.refusing import Objection, refuse
+from torchtriage.virtual.naming import as_operands
 from torchtriage.virtual.storage import block_of
 from torchtriage.virtual.values import access
 from torchtriage.virtual.values.contents import Contents
@@ -49,7 +50,7 @@ def patch_numpy(machine: Machine) -> None:
                 "Copy it to the host first: x.detach().cpu().numpy().",
                 TypeError,
             )
-            operands = (operand("self", tensor),)
+            operands = as_operands({"self": tensor})
             machine.refuse(objection.refusal("numpy", operands), objection.kind)
         return original(tensor, force=force)
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchtriage.virtual.listener import Operand, Refusal
+from torchtriage.virtual.listener import Refusal
+from torchtriage.virtual.naming import as_operands
 from torchtriage.virtual.parallel.pieces import sized_by_guess
 
 if TYPE_CHECKING:
@@ -19,7 +20,9 @@ _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 
 def check_input(machine: Machine, name: str, tensor: Tensor, bound: torch.device | None) -> None:
     def refuse(message: str, cause: str, fix: str, kind: type[Exception]) -> None:
-        refusal = Refusal(message, cause, fix=fix, operator=name, operands=_operands(input=tensor))
+        refusal = Refusal(
+            message, cause, fix=fix, operator=name, operands=as_operands({"input": tensor})
+        )
         machine.refuse(refusal, kind)
 
     if tensor.is_sparse:
@@ -52,7 +55,7 @@ def check_input(machine: Machine, name: str, tensor: Tensor, bound: torch.device
 def check_parts(machine: Machine, whole: Tensor, part: Tensor, size: int, gathers: bool) -> None:
     """For collectives that take one tensor with a part for each rank."""
     large, small = ("output", "input") if gathers else ("input", "output")
-    operands = _operands(**{large: whole, small: part})
+    operands = as_operands({large: whole, small: part})
     if whole.dtype != part.dtype:
         message = f"{large} tensor must have the same type as {small} tensor"
         machine.refuse(Refusal(message, "dtype-mismatch", operands=operands), TypeError)
@@ -65,10 +68,3 @@ def check_parts(machine: Machine, whole: Tensor, part: Tensor, size: int, gather
         guessed = sized_by_guess(whole) or sized_by_guess(part)
         refusal = Refusal(message, "shape-mismatch", operands=operands, rests_on_guess=guessed)
         machine.refuse(refusal, ValueError)
-
-
-def _operands(**tensors: Tensor) -> tuple[Operand, ...]:
-    return tuple(
-        Operand(name, tuple(t.shape), str(t.dtype).removeprefix("torch."), str(t.device))
-        for name, t in tensors.items()
-    )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchtriage.virtual import storage
+from torchtriage.virtual.naming import dtype_name
 
 if TYPE_CHECKING:
     from torchtriage.virtual.machine import Machine
@@ -28,7 +29,7 @@ class Piece(NamedTuple):
     exact: bool = False
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+        return f"{dtype_name(self.dtype)}{list(self.shape)}"
 
     def fits(self, other: Piece) -> bool:
         """NCCL sees only flat buffers."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from torchtriage.virtual.allocator.settings import round_up
 from torchtriage.virtual.kernels.operator import Call
-from torchtriage.virtual.kernels.scratch.recipe import FLOAT_BYTES, Recipe, ceil_div, round_up
+from torchtriage.virtual.kernels.scratch.recipe import FLOAT_BYTES, Recipe, ceil_div
 
 _FLASH_ROWS, _FLASH_COLUMNS = 128, 32
 _TILE = 64  # of the memory-efficient kernel

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from torchtriage.catalog.cards import Card
-from torchtriage.virtual.kernels.scratch.recipe import round_up
+from torchtriage.virtual.allocator.settings import round_up
 
 _VECTOR_BYTES = 16  # tensor cores read channels in groups of this size
 _FEWEST_CHANNELS = 8

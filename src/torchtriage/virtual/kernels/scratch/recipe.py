@@ -116,7 +116,3 @@ def accumulator_bytes(dtype: torch.dtype) -> int:
 
 def ceil_div(number: int, divisor: int) -> int:
     return -(-number // divisor)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_div(number, multiple) * multiple

@@ -11,12 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from torchtriage.guest.settings import Settings
-
-# Only a rehearsal may hasten them: in a real run the collector is the script's own.
-_settings = Settings.inherited()
-_LARGE = ("torch", "torch._dynamo") if _settings and _settings.rehearsal else ()
-_waiting: dict[str, list[Callable[[ModuleType], None]]] = {name: [] for name in _LARGE}
+_waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+_hastened: set[str] = set()
 
 
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
@@ -27,6 +23,13 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     _waiting.setdefault(name, []).append(callback)
+
+
+def hasten(*names: str) -> None:
+    """Imports these large modules without the garbage collector, and hides them from it."""
+    _hastened.update(names)
+    for name in names:
+        after_import(name, lambda _: None)
 
 
 @contextmanager
@@ -53,7 +56,7 @@ class _NotifyingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
-        with _without_garbage_collection() if self._spec.name in _LARGE else nullcontext():
+        with _without_garbage_collection() if self._spec.name in _hastened else nullcontext():
             self._loader.exec_module(module)
         for callback in _waiting.pop(self._spec.name, []):
             callback(sys.modules[self._spec.name])
