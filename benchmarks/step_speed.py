@@ -12,6 +12,7 @@ import sys
 import time
 
 SPEED_TARGET, GROWTH_TARGET, HOST_TARGET_GB = 30, 10, 2
+ROUNDS = 3
 MARK = "measured: "
 
 
@@ -117,7 +118,11 @@ def main():
         print(f"{text}{'' if good else '  MISSED'}", flush=True)
 
     for name in ("resnet50", "gpt2"):
-        ours, theirs = measure(virtual_step, name, gpu="a100-80gb"), measure(tracked_step, name)
+        rounds = [
+            (measure(virtual_step, name, gpu="a100-80gb"), measure(tracked_step, name))
+            for _ in range(ROUNDS)
+        ]
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         report(
             f"{name}: a step takes {ours * 1000:.1f} ms, and {theirs * 1000:.0f} ms in MemTracker: "
             f"{theirs / ours:.0f} times faster (target {SPEED_TARGET})",

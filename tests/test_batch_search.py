@@ -38,7 +38,7 @@ def linear(fixed_mib, sample_mib):
 def test_a_straight_line_takes_few_trials():
     largest, points = run(card(linear(400, 82)))
     assert largest == 171
-    assert len(points) <= 4
+    assert len(points) <= 5  # one of them is the batch to recommend
 
 
 @given(

@@ -12,9 +12,8 @@ from torchtriage.rehearsal.stage import Stage, Variation
 # With `{}`: cheap to load, fine for batch norm, and a multiple of the usual numbers of cards.
 _FIRST_BATCHES = (8, 6)
 _NEAR = 0.1  # within this share of a measured batch, a trial that overflows has nothing to teach
+_CLOSE = 0.02
 _MOST_TRIALS = 60
-_RECOMMENDED_SHARE = 0.9  # of the card, and of the largest batch
-_ROUND_BATCHES = 8  # tensor cores like multiples of it
 _TRIES_TO_RECOMMEND = 3
 
 
@@ -98,7 +97,9 @@ class Fitting:
             if batch := search.next_batch(self.points, self._ceiling):
                 measured = (it for it, result in self.results.items() if result.is_measured)
                 far = all(abs(batch - it) > _NEAR * batch for it in measured)
-                self._try(batch, unbounded=far, brief=self._may_be_brief and batch + 1 != full)
+                # So near the limit, the answer is likely, and a short last batch may decide it.
+                closing_in = batch + 1 == full or batch - largest <= _CLOSE * batch
+                self._try(batch, unbounded=far, brief=self._may_be_brief and not closing_in)
             elif largest and self.results[largest].variation.brief:
                 self._may_be_brief &= self._try(largest).fits
             elif full and not largest and self.results[full].hides_the_refusal:
@@ -110,14 +111,18 @@ class Fitting:
     def recommend(self) -> int:
         """A batch that leaves a margin, and was rehearsed: not every smaller one fits."""
         largest = self.largest
-        wanted = search.estimate(self.points, _RECOMMENDED_SHARE)
+        wanted = search.estimate(self.points, search.RECOMMENDED_SHARE)
         # Where weights leave no batch that margin, halving gives most of what can be had.
         batch = largest if wanted is None else min(largest, max(wanted, largest // 2, 1))
         if not self.takes_the_whole_dataset:
-            batch = min(batch, max(int(largest * _RECOMMENDED_SHARE), 1))
+            batch = min(batch, max(int(largest * search.RECOMMENDED_SHARE), 1))
+        for tried in sorted(self.results, reverse=True):
+            suits = tried == search.rounded_down(tried) and not self._leaves_one_sample(tried)
+            near = (1 - _NEAR) * batch <= tried <= batch < largest
+            if suits and near and self.results[tried].outcome.fits:
+                return tried
         for _ in range(_TRIES_TO_RECOMMEND):
-            if largest > batch >= 4 * _ROUND_BATCHES:
-                batch -= batch % _ROUND_BATCHES
+            batch = search.rounded_down(batch) if batch < largest else batch
             if batch not in self.results and not self._leaves_one_sample(batch):
                 self._try(batch, brief=self._may_be_brief)
             if batch in self.results and self.results[batch].outcome.fits:

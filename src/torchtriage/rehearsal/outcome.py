@@ -12,6 +12,7 @@ from torchtriage.evidence import Ending, Evidence, Failure
 from torchtriage.evidence.training import TrainingLoop
 from torchtriage.rehearsal.search import Point, State
 
+_FIXED_KINDS = ("weights", "gradients", "optimizer state")
 _SETTLED_SHARE = 0.99
 _WASTE_UNDER_PRESSURE = 1.1
 
@@ -108,7 +109,9 @@ class Outcome:
     def point(self) -> Point:
         card = self.fullest
         figures = (card.peak_allocated_bytes, self.needed_bytes, card.context_bytes or 0)
-        return Point(self.state, *figures, card.capacity_bytes)
+        shares = card.peak.by_kind if card.peak else ()
+        fixed = sum(share.bytes for share in shares if share.label in _FIXED_KINDS)
+        return Point(self.state, *figures, card.capacity_bytes, fixed)
 
     @property
     def batch(self) -> int | None:

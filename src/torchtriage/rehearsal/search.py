@@ -11,7 +11,9 @@ from enum import Enum
 
 # The host must really load each batch, so a wild guess is costly.
 _GROWTH, _GROWTH_WITH_ROOM = 8, 64
-_USUAL_WASTE = 1.03  # reserved against allocated on a full card; it affects only the speed
+_USUAL_WASTE = 1.02  # reserved against allocated on a full card; it affects only the speed
+RECOMMENDED_SHARE = 0.9  # of the card, and of the largest batch
+_ROUND_BATCHES = 8  # tensor cores like multiples of it
 _FIRST_STRIDE = 0.01  # of the batch
 _UNPREDICTABLE = 0.05  # within this share of the batch, the line says less than a bisection
 _BASELINE = 0.1  # two batches must differ by this share to give a slope
@@ -35,6 +37,7 @@ class Point:
     needed_bytes: int = 0
     context_bytes: int = 0
     capacity_bytes: int = 0
+    fixed_bytes: int = 0  # of the allocated ones: weights, their gradients and optimizer state
 
 
 Points = Mapping[int, Point]
@@ -68,8 +71,15 @@ def next_batch(points: Points, ceiling: int | None = None) -> int | None:
     guess = estimate(points, share=1)
     if guess is None:
         return (low + high) // 2 if above else high - 1
+    # One point gives a rough line. A batch to recommend is needed anyway, and corrects it.
+    roomy = rounded_down(estimate(points, RECOMMENDED_SHARE) or 0)
+    if len(points) == 1 and (1 + _BASELINE) * low < roomy < high:
+        return roomy
+    without_waste = estimate(points, share=1, waste=1) or 0
+    if guess <= low < without_waste:
+        high = min(high, without_waste + 1)
     middle = (low + high) // 2
-    if above and high - low <= _UNPREDICTABLE * high:
+    if (above or low < without_waste) and high - low <= _UNPREDICTABLE * high:
         return middle
     if low < guess < high:
         return guess
@@ -79,6 +89,10 @@ def next_batch(points: Points, ceiling: int | None = None) -> int | None:
     if not above:
         return high - 1
     return max(high - _stride(high, guess), middle)
+
+
+def rounded_down(batch: int) -> int:
+    return batch - batch % _ROUND_BATCHES if batch >= 4 * _ROUND_BATCHES else batch
 
 
 def _reach(points: Points, low: int) -> int:
@@ -97,26 +111,28 @@ def _failures_may_be_odd(points: Points) -> bool:
     return sum(point.state is State.FAILS for point in points.values()) <= ODD_FAILURES_WITHIN
 
 
-def estimate(points: Points, share: float) -> int | None:
+def estimate(points: Points, share: float, waste: float = _USUAL_WASTE) -> int | None:
     """The batch that would fill this share of the card. None if memory does not grow."""
     measured = {batch: point for batch, point in points.items() if point.allocated_bytes}
     if not measured:
         return None
-    nearest = min(measured, key=lambda it: abs(_spare(measured[it], share)))
+    nearest = min(measured, key=lambda it: abs(_spare(measured[it], share, waste)))
     anchor = measured[nearest]
     apart = [batch for batch in measured if abs(batch - nearest) >= _BASELINE * nearest]
     if apart:
         other = min(apart, key=lambda batch: abs(batch - nearest))
         slope = (anchor.allocated_bytes - measured[other].allocated_bytes) / (nearest - other)
     else:
-        slope = anchor.allocated_bytes / nearest
+        # Memory that all seems fixed may still grow, once activations outweigh the optimizer's step.
+        growing = max(anchor.allocated_bytes - anchor.fixed_bytes, anchor.allocated_bytes / 2)
+        slope = growing / nearest
     if slope <= 0:
         return None
-    return math.floor(nearest + _spare(anchor, share) / (slope * _USUAL_WASTE))
+    return math.floor(nearest + _spare(anchor, share, waste) / (slope * waste))
 
 
-def _spare(point: Point, share: float) -> float:
+def _spare(point: Point, share: float, waste: float) -> float:
     """A card with room to spare keeps a cache that it would give back when pressed."""
-    pressed = point.context_bytes + point.allocated_bytes * _USUAL_WASTE
+    pressed = point.context_bytes + point.allocated_bytes * waste
     needed = point.needed_bytes if point.state is State.FULL else min(point.needed_bytes, pressed)
     return share * point.capacity_bytes - needed

@@ -77,6 +77,12 @@ class Batches(abc.ABC):
         loader = self.loader
         return loader.collate_fn is not default_collate or loader.batch_size in (None, 1)
 
+    @property
+    def varies_only_by_share(self) -> bool:
+        """BalancedBatchSampler's shares follow the clock, and are split to fit whatever they are."""
+        ours = type(self.loader.batch_sampler).__module__.startswith("torchtriage.")
+        return ours and self.loader.collate_fn is default_collate
+
     @abc.abstractmethod
     def find_largest(
         self, iterator: Any, load: Callable[[], Any], seconds: float, varied: bool

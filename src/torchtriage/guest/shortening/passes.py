@@ -181,6 +181,7 @@ class Pass:
             return 0
         if (
             (len(self._shapes) > 1 or self.batches.may_vary)
+            and not self.batches.varies_only_by_share
             and self._subject not in run.searched
             and run.activity.forwards > self._start.forwards
         ):
