@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup setup-cuda demo test test-cpu-build test-cuda-build test-gpu docs benchmark
+.PHONY: setup setup-cuda demo test test-cpu-build test-cuda-build test-gpu calibrate docs benchmark
 
 setup: .venv/.installed
 
@@ -42,12 +42,22 @@ test-cuda-build: setup-cuda
 test-gpu: setup-cuda
 	.venv-cuda/bin/pytest -m gpu
 
+calibrate: setup-cuda
+	.venv-cuda/bin/python benchmarks/calibrate.py
+
 docs: setup
 	$(BIN)/python docs/write_cause_pages.py
 
 # CASES: folders of labelled logs (docs/measurements.md has the format).
-benchmark: setup
+benchmark: setup setup-cuda
 	$(BIN)/python -m pip install --quiet --editable '.[peers]'
 	$(BIN)/python benchmarks/accuracy.py $(CASES)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/opinfo.py
+	$(BIN)/python benchmarks/env_speed.py
+	$(BIN)/python benchmarks/run_overhead.py
+	$(BIN)/python benchmarks/page_speed.py
+	$(BIN)/python benchmarks/training_overhead.py
+	$(BIN)/python benchmarks/training_ranks.py
+	.venv-cuda/bin/python benchmarks/rehearsal_speed.py
+	.venv-cuda/bin/python benchmarks/step_speed.py
