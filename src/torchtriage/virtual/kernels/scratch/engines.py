@@ -18,6 +18,7 @@ _VECTOR_BYTES = 16  # tensor cores read channels in groups of this size
 _FEWEST_CHANNELS = 8
 _MANY_PRODUCTS = 128
 _LARGE_WINDOW = 7 * 7
+_LARGE_MAP = 32 * 32
 _PADDED_GROUP = 4  # channels, to which each lone one of a depthwise layer is padded
 
 
@@ -72,6 +73,9 @@ def _depthwise_copies(problem: Convolution, tf32: bool) -> int:
     if not problem.channels_last:
         return int(problem.direction is not Pass.FORWARD)
     large = problem.direction is Pass.FILTER and math.prod(problem.weight[2:]) >= _LARGE_WINDOW
+    if _has_hoppers_cores(problem.card):
+        # For halves, the heuristics name such an engine too, but peaks on real cards show none.
+        large &= tf32 and math.prod(problem.source[2:]) >= _LARGE_MAP
     return _PADDED_GROUP if large and (not tf32 or _has_fast_tf32(problem.card)) else 0
 
 
