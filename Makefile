@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup setup-cuda demo test test-cpu-build test-cuda-build test-gpu calibrate docs benchmark
+.PHONY: setup setup-cuda demo test test-cpu-build test-cuda-build test-gpu test-without-torch calibrate docs benchmark
 
 setup: .venv/.installed
 
@@ -38,6 +38,15 @@ test-cpu-build: setup
 
 test-cuda-build: setup-cuda
 	.venv-cuda/bin/pytest -q -m "not one_build" tests/virtual tests/rehearse
+
+# In an environment of its own, for any Python: make test-without-torch PYTHON=python3.13
+WITHOUT_TORCH := batch_search catalog cli env_described forum_post growth import_rules \
+	machine_reading page saved_forms weighing wordings
+test-without-torch:
+	$(PYTHON) -m venv --clear .venv-bare
+	.venv-bare/bin/python -m pip install --quiet --editable '.[dev]'
+	.venv-bare/bin/pytest -q $(WITHOUT_TORCH:%=tests/test_%.py) tests/virtual/test_allocator.py \
+		tests/run/test_recording_*.py tests/run/test_run_passes_through.py
 
 test-gpu: setup-cuda
 	.venv-cuda/bin/pytest -m gpu

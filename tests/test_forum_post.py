@@ -151,3 +151,9 @@ def test_a_wrong_target_is_refused_and_nothing_is_lost(flags, says, tmp_path):
     assert (done.returncode, done.stdout) == (2, "")
     assert says in done.stderr
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_card_is_named_as_in_the_log_and_an_old_torch_is_told_to_rehearse_elsewhere():
+    diagnosis = explain_files(EXAMPLES / "atacworks.log")
+    assert Setting("Cards", "Tesla V100-PCIE (32,510 MiB)") in diagnosis.environment
+    assert "PyTorch 2.10 or later" in diagnosis.next_steps[0]

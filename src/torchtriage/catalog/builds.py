@@ -6,6 +6,7 @@ from functools import cache
 
 from torchtriage.catalog.tables import Version, dotted, rows, version
 
+OLDEST_REHEARSED = (2, 10)  # the oldest PyTorch that the virtual card can be bound to
 INDEX = "https://download.pytorch.org/whl"
 _FIRST_FOR_NUMPY_2 = (2, 3)
 # Jetson boards run only code that was compiled for them.

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from torchtriage.catalog.builds import OLDEST_REHEARSED
+from torchtriage.catalog.tables import dotted
 from torchtriage.diagnosis import cascade, stack
 from torchtriage.diagnosis.causes import CAUSES, SIGNATURES
 from torchtriage.diagnosis.causes.values import NAN_LOSS
@@ -137,6 +139,8 @@ def _command(step: str, incident: Incident) -> str:
         step = step.replace(
             "CUDA_LAUNCH_BLOCKING=1 {run}", "set CUDA_LAUNCH_BLOCKING=1, then {run}"
         )
+    if "torchtriage rehearse" in step and incident.setup.torch.span.before <= OLDEST_REHEARSED:
+        step += f" Do that in an environment with PyTorch {dotted(OLDEST_REHEARSED)} or later."
     recorded = (job.command for job in incident.evidence.all(Job) if "\n" not in job.command)
     return step.replace("{run}", next(recorded, None) or stack.command(incident.frames))
 

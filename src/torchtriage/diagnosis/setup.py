@@ -10,7 +10,7 @@ from torchtriage.catalog.cards import Card, find_card
 from torchtriage.catalog.releases import Span, dated_wordings, release_of_stamp
 from torchtriage.catalog.tables import Version, dotted, version
 from torchtriage.diagnosis.findings import Setting
-from torchtriage.evidence import CardReading, Evidence, Fact, Message, Quote, Topic
+from torchtriage.evidence import MIB, CardReading, Evidence, Fact, Message, Quote, Topic
 
 
 @dataclass(frozen=True)
@@ -130,10 +130,18 @@ class Setup:
             "PyTorch": dotted(self.torch.release),
             "PyTorch's CUDA": self.torch_cuda.value if self.torch_cuda else "",
             "Driver": self.driver.value if self.driver else "",
-            "Cards": ", ".join(card.name for card in self.cards),
+            "Cards": ", ".join(self._cards_as_named()),
             "System": self.system.value if self.system else "",
         }
         return tuple(Setting(name, value) for name, value in values.items() if value)
+
+    def _cards_as_named(self) -> list[str]:
+        """Not by the catalog, which would have to guess at a name's variant."""
+        named = {find_card(it.value): it.value for it in self._evidence.facts(Topic.CARD)}
+        for reading in self._evidence.all(CardReading):
+            name = f"{reading.name} ({reading.capacity_bytes // MIB:,} MiB)"
+            named[find_card(reading.name)] = name
+        return [name for card, name in named.items() if card]
 
     def install_advice(self) -> str:
         build = builds.best_build(self.capabilities, self.driver_cuda, self.torch.release)

@@ -123,7 +123,7 @@ def estimate(points: Points, share: float, waste: float = _USUAL_WASTE) -> int |
         other = min(apart, key=lambda batch: abs(batch - nearest))
         slope = (anchor.allocated_bytes - measured[other].allocated_bytes) / (nearest - other)
     else:
-        # Memory that all seems fixed may still grow, once activations outweigh the optimizer's step.
+        # A peak that seems fixed still grows, once activations outweigh the optimizer's step.
         growing = max(anchor.allocated_bytes - anchor.fixed_bytes, anchor.allocated_bytes / 2)
         slope = growing / nearest
     if slope <= 0:

@@ -43,11 +43,13 @@ class WhatIfs:
 
     def about(self, diagnosis: Diagnosis, at_smallest_batch: bool = False) -> Diagnosis:
         """The diagnosis is left as it is where the time does not allow a rehearsal."""
-        whole = self._trial(self._base, in_part=True)
-        if not whole:
+        # It is cut to its time, and the other half is kept for the remedies.
+        seconds = (self._deadline - time.monotonic()) / 2
+        whole = self._stage.trial(self._base, self._batch, seconds) if seconds > 0 else None
+        if not (whole and whole.ran_through):
             return diagnosis
         if whole.cause == "memory-leak":  # which only running on could show
-            findings = (whole.diagnosis.findings[0], *diagnosis.findings)
+            findings = whole.diagnosis.findings[:1]
             memory = whole.diagnosis.memory
             return replace(
                 diagnosis, headline=findings[0].summary, findings=findings, memory=memory
@@ -79,11 +81,11 @@ class WhatIfs:
         superseded = any(re.search(_GENERAL_ADVICE[name], fix) for name in self._tried)
         return not superseded or bool(_HOW_TO.search(fix))
 
-    def _trial(self, variation: Variation, in_part: bool = False) -> Outcome | None:
+    def _trial(self, variation: Variation) -> Outcome | None:
         """None if the time ran out, or something other than memory went wrong."""
         seconds = self._deadline - time.monotonic()
         outcome = self._stage.trial(variation, self._batch, seconds) if seconds > 0 else None
-        in_time = in_part or time.monotonic() < self._deadline
+        in_time = time.monotonic() < self._deadline
         return outcome if outcome and outcome.ran_through and in_time else None
 
     def _with(self, fix: str) -> Outcome | None:

@@ -11,7 +11,8 @@ import sys
 from functools import cache
 from pathlib import Path
 
-OLDEST_TORCH = (2, 10)
+from torchtriage.catalog.builds import OLDEST_REHEARSED
+
 _PASSED = "the binding works"
 _TIMEOUT_SECONDS = 300
 _HERE = Path(__file__).parent
@@ -57,8 +58,8 @@ def check_system(platform: str) -> None:
 
 
 def check_torch(version: str, rocm: str | None) -> None:
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
-        oldest = ".".join(map(str, OLDEST_TORCH))
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_REHEARSED:
+        oldest = ".".join(map(str, OLDEST_REHEARSED))
         raise Unsupported(
             f"The virtual GPU needs torch {oldest} or later, and this is {version}. "
             "Rehearse in an environment with a newer torch; the CPU build is enough."

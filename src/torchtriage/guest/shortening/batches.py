@@ -79,7 +79,7 @@ class Batches(abc.ABC):
 
     @property
     def varies_only_by_share(self) -> bool:
-        """BalancedBatchSampler's shares follow the clock, and are split to fit whatever they are."""
+        """BalancedBatchSampler's shares follow the clock, and are split to fit in any case."""
         ours = type(self.loader.batch_sampler).__module__.startswith("torchtriage.")
         return ours and self.loader.collate_fn is default_collate
 

@@ -14,7 +14,7 @@ from torchtriage.guest.shortening.activity import Activity
 
 _MOST_EPOCHS = 1000  # more are in effect steps, or wait for early stopping
 _EPOCHS_OF_AN_ENDLESS_RUN = 10
-_EPOCHS_OF_A_TRIAL = 3  # it asks only about memory, and more trials are waiting
+_EPOCHS_OF_A_TRIAL = 2  # it asks only about memory, and more trials are waiting
 _LEISURE_SECONDS = 10.0
 _RESERVE_SHARE = 0.25  # of the budget, kept for the last epoch and the code that follows it
 

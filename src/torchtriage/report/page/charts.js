@@ -107,15 +107,19 @@ function drawBatches(figure) {
   const trials = search.trials.sort((one, other) => one.batch - other.batch);
   // The empty ends keep the first and the last point off the frame.
   const xs = [0, ...trials.map((trial) => trial.batch), 1.05 * (trials.at(-1)?.batch ?? 1)];
-  const points = (label, name, fits) => ({
+  const line = (label, name, bytesOf, width) => ({
     label,
+    width,
     stroke: colour(name),
     points: { show: true, size: 8, fill: colour(name) },
-    bytes: [null, ...trials.map((trial) => (trial.fits === fits ? trial.needed_bytes : null)), null],
+    bytes: [null, ...trials.map(bytesOf), null],
   });
+  // A trial that the card stopped has no figures: it is drawn where it met the limit.
+  const beyond = (trial) => (trial.fits ? null : (trial.needed_bytes ?? search.capacity_bytes));
   chart(figure, "batch", xs, [
-    points("fits", "tensors", true),
-    points("does not fit", "inconclusive", false),
+    line("tensors", "tensors", (trial) => trial.allocated_bytes, 1.5),
+    line("with cache and context", "cache", (trial) => (trial.fits ? trial.needed_bytes : null), 0),
+    line("does not fit", "inconclusive", beyond, 0),
     level("capacity", search.capacity_bytes, xs),
   ]);
 }
