@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup setup-cuda demo test test-cpu-build test-cuda-build test-gpu test-without-torch calibrate docs benchmark
+.PHONY: setup setup-cuda demo test test-cpu-build test-cuda-build test-slow test-gpu test-without-torch calibrate docs benchmark
 
 setup: .venv/.installed
 
@@ -34,10 +34,10 @@ test-cpu-build: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(BIN)/pytest -q -m "not slow" -n auto --dist worksteal
 
 test-cuda-build: setup-cuda
-	.venv-cuda/bin/pytest -q -m "not one_build" tests/virtual tests/rehearse
+	.venv-cuda/bin/pytest -q -m "not one_build and not slow" tests/virtual tests/rehearse
 
 # In an environment of its own, for any Python: make test-without-torch PYTHON=python3.13
 WITHOUT_TORCH := batch_search catalog cli env_described forum_post growth import_rules \
@@ -47,6 +47,9 @@ test-without-torch:
 	.venv-bare/bin/python -m pip install --quiet --editable '.[dev]'
 	.venv-bare/bin/pytest -q $(WITHOUT_TORCH:%=tests/test_%.py) tests/virtual/test_allocator.py \
 		tests/run/test_recording_*.py tests/run/test_run_passes_through.py
+
+test-slow: setup-cuda
+	.venv-cuda/bin/pytest -q -m slow
 
 test-gpu: setup-cuda
 	.venv-cuda/bin/pytest -m gpu

@@ -45,7 +45,7 @@ def main():
         command = [*TRIAGE, "run", "--out", recording, sys.executable, __file__, "job"]
         subprocess.run(command, check=True, capture_output=True)
         start = time.perf_counter()
-        subprocess.run([*TRIAGE, "explain", recording, "--html", page], check=True)
+        subprocess.check_output([*TRIAGE, "explain", recording, "--html", page])
         written = time.perf_counter() - start
         assert f"{LONG_STEPS:,} steps" in page.read_text(encoding="utf-8")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))

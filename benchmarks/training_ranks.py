@@ -78,7 +78,7 @@ def compare():
         samples_a_second(mode, slowness=3 if rank else 1) for mode in ("alone", "plain", "balanced")
     )
     equal = statistics.median(
-        samples_a_second("balanced", 1) / samples_a_second("plain", 1) for _ in range(3)
+        samples_a_second("balanced", 1) / samples_a_second("plain", 1) for _ in range(7)
     )
     if rank == 0:
         print(f"One rank 3x slower: {balanced / ideal:.1%} of ideal; plain DDP {plain / ideal:.1%}")

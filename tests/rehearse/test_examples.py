@@ -66,7 +66,12 @@ def test_atacworks_reports_its_cpu_tensor_at_the_line(rehearse):
     [
         ("cifar --epochs 1", ("p4", "t4"), "P4"),
         # At batch 24, the two graphs that its validation holds do not fit these cards.
-        ("yolo --epochs 1 --batch-size 8", ("RTX 2070", "GTX 1060"), "GTX 1060"),
+        pytest.param(
+            "yolo --epochs 1 --batch-size 8",
+            ("RTX 2070", "GTX 1060"),
+            "GTX 1060",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["cifar", "yolo"],
 )
@@ -82,9 +87,9 @@ def test_data_parallel_on_unlike_cards_gets_a_warning(rehearse, command_line, ca
 @pytest.mark.parametrize(
     ("command_line", "card"),
     [
-        pytest.param("sei --workers 2", "a100-40gb", marks=pytest.mark.one_build),
+        pytest.param("sei --workers 2", "a100-40gb", marks=pytest.mark.slow),
         pytest.param("atacworks --fixed --epochs 1", "v100-32gb", marks=pytest.mark.one_build),
-        ("cassava --folds 1 --epochs 1", "v100-32gb"),
+        pytest.param("cassava --folds 1 --epochs 1", "v100-32gb", marks=pytest.mark.slow),
         ("lora --epochs 1 --layers 2", "a10g"),
         ("faster_rcnn --epochs 1 --images 6", "t4"),
     ],
@@ -97,11 +102,15 @@ def test_a_healthy_program_is_clean(rehearse, command_line, card):
     assert "discarded" in {change["action"] for change in report["files"]}, "it never saved"
 
 
-@pytest.mark.one_build
-def test_sei_overflows_16_gb_unless_its_batch_is_split(rehearse):
+@pytest.mark.slow
+def test_sei_overflows_16_gb_and_is_told_to_split_its_batch(rehearse):
     report = rehearse("sei --workers 0", "t4")
     assert report["findings"][0]["cause"] == "out-of-memory"
     assert "MicroBatcher" in report["findings"][0]["snippet"]
+
+
+@pytest.mark.one_build
+def test_sei_takes_its_steps_on_16_gb_when_split(rehearse):
     report = rehearse("sei --workers 0 --split", "t4")
     assert (report["verdict"], report["coverage"]["updates"] >= 2) == ("clean", True)
 
@@ -109,7 +118,7 @@ def test_sei_overflows_16_gb_unless_its_batch_is_split(rehearse):
 @pytest.mark.parametrize(
     ("name", "cards"), [("cifar_ddp", ("p4", "t4")), ("yolo_ddp", ("RTX 2070", "GTX 1060"))]
 )
-@pytest.mark.one_build
+@pytest.mark.slow
 def test_the_balanced_versions_are_clean_on_their_unlike_cards(rehearse, name, cards):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     report = rehearse(f"{name} --epochs 1", *cards, launcher=torchrun)

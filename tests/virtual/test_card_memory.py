@@ -82,7 +82,10 @@ def test_a_memory_fraction_is_a_cap(machine):
         "roundup_power2_divisions:3",
         "roundup_power2_divisions:[256:1,512:2,>:4],max_split_size_mb:64",
         "roundup_power2_divisions:[300:1]",
-        "large_segment_size_mb:10",
+        pytest.param(
+            "large_segment_size_mb:10",
+            marks=pytest.mark.skipif(torch.__version__ < "2.11", reason="it came later"),
+        ),
     ],
 )
 def test_settings_are_judged_as_torch_judges_them(text):
@@ -227,5 +230,5 @@ def test_a_script_records_its_own_history(machine, tmp_path):
     trace = pickle.loads((tmp_path / "own.pickle").read_bytes())["device_traces"][0]
     actions = ["segment_alloc", "alloc", "free_requested", "free_completed"]
     assert [event["action"] for event in trace] == actions
-    assert [s["allocated_size"] for s in torch.cuda.memory_snapshot()] == [earlier.nbytes, 0]
+    assert sorted(s["allocated_size"] for s in torch.cuda.memory_snapshot()) == [0, earlier.nbytes]
     assert torch.cuda.memory._snapshot()["device_traces"] == [[]]

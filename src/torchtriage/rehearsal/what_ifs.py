@@ -49,7 +49,7 @@ class WhatIfs:
         if not (whole and whole.ran_through):
             return diagnosis
         if whole.cause == "memory-leak":  # which only running on could show
-            findings = whole.diagnosis.findings[:1]
+            findings = (whole.diagnosis.findings[0], *diagnosis.findings)
             memory = whole.diagnosis.memory
             return replace(
                 diagnosis, headline=findings[0].summary, findings=findings, memory=memory
