@@ -24,20 +24,22 @@ demo: setup
 	@# Status 1 means that a fault was found, which is what this example has.
 	$(BIN)/torchtriage rehearse --gpu v100-32gb $(BIN)/python examples/atacworks.py 2>/dev/null; test $$? = 1
 
-# Each build is tested as soon as it is installed. Bytecode is kept: tests start hundreds of Pythons.
+# Bytecode is kept: tests start hundreds of Pythons. Many wait, so three workers fill two cores.
 test: export OMP_NUM_THREADS = 1
 test: export PYTHONDONTWRITEBYTECODE =
 test:
-	$(MAKE) --jobs=2 --output-sync test-cpu-build test-cuda-build
+	$(MAKE) --jobs=2 --output-sync test-cpu-build setup-cuda
+	$(MAKE) test-cuda-build
 
 test-cpu-build: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -m "not slow" -n auto --dist worksteal
+	$(BIN)/pytest -q -m "not slow" -n 3 --dist worksteal
 
 test-cuda-build: setup-cuda
-	.venv-cuda/bin/pytest -q -m "not one_build and not slow" tests/virtual tests/rehearse
+	.venv-cuda/bin/pytest -q -m "not one_build and not slow" -n 2 --dist worksteal \
+		tests/virtual tests/rehearse
 
 # In an environment of its own, for any Python: make test-without-torch PYTHON=python3.13
 WITHOUT_TORCH := batch_search catalog cli env_described forum_post growth import_rules \

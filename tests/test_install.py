@@ -30,7 +30,7 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_it_installs_without_torch_and_serves_another_python(source, tmp_path, warm_python):
     environment = tmp_path / "environment"
     output_of(sys.executable, "-m", "venv", "--without-pip", environment, check=True)

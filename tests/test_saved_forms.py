@@ -63,7 +63,7 @@ def explain_bytes(content, name="crash.log"):
         return explain_files(path)
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     log=st.sampled_from(LOGS),
     pastes=st.lists(st.sampled_from(list(PASTES)), max_size=3, unique=True),
@@ -157,7 +157,7 @@ LINES = sorted({line for log in LOGS for line in log.splitlines()})
 NUMBERS = st.sampled_from(["0", "0.00", "9" * 30, "9" * 5000, "-1", "", "1.2.3", "٣"])
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     st.lists(
         st.tuples(

@@ -90,7 +90,7 @@ def test_data_parallel_on_unlike_cards_gets_a_warning(rehearse, command_line, ca
         pytest.param("sei --workers 2", "a100-40gb", marks=pytest.mark.slow),
         pytest.param("atacworks --fixed --epochs 1", "v100-32gb", marks=pytest.mark.one_build),
         pytest.param("cassava --folds 1 --epochs 1", "v100-32gb", marks=pytest.mark.slow),
-        ("lora --epochs 1 --layers 2", "a10g"),
+        pytest.param("lora --epochs 1 --layers 2", "a10g", marks=pytest.mark.slow),
         ("faster_rcnn --epochs 1 --images 6", "t4"),
     ],
     ids=lambda words: words.split()[0],

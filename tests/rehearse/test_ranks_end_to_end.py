@@ -11,6 +11,9 @@ SCRIPT = """\
 import os, pickle
 import torch
 import torch.distributed as dist
+import pytest
+
+pytestmark = pytest.mark.one_build
 
 rank = int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(rank)

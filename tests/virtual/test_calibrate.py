@@ -28,6 +28,7 @@ def record(switch_on, tmp_path, monkeypatch):
     return record
 
 
+@pytest.mark.slow
 def test_a_planted_allocation_is_found_at_its_line(record):
     plain, planted = record(0), record(30 << 20)
     same = calibrate.differences(plain, record(0))

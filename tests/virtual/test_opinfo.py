@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.one_build]
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,8 @@ from ranks import results_of
 from torch import nn
 from torch.nn import functional as F
 
+pytestmark = pytest.mark.one_build
+
 MIB = 1 << 20
 USUAL_WORKSPACE = 8_519_680
 

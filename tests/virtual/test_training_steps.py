@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torchtriage import MicroBatcher
 
+pytestmark = pytest.mark.one_build
+
 
 @pytest.fixture(params=[False, True], ids=["deferred", "values"])
 def machine(switch_on, request):

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torchtriage.virtual.storage import block_of
 
+pytestmark = pytest.mark.one_build
+
 
 def on_card(*values):
     return torch.tensor(values).cuda()
