@@ -183,6 +183,18 @@ def test_fragmentation_gets_expandable_segments(ask):
     assert finding["fixes"][0].startswith("Rehearsed: with PYTORCH_CUDA_ALLOC_CONF=expandable")
 
 
+def test_fragmentation_at_one_does_not_rule_out_larger_batches(ask):
+    script = """
+        def mib(count): return torch.empty(count * 2**18, device="cuda")
+        batch = int(sys.argv[1])
+        if batch < 4:
+            mib(600)
+            pin = mib(30)
+        mib(620 + 64 * (batch - 1))
+    """
+    assert ask("fit", script, "{}")["largest_batch"] == 5
+
+
 @pytest.mark.parametrize(
     ("content", "is_refused"), [({"weight": 1}, True), ({"segments": []}, False)]
 )

@@ -28,9 +28,7 @@ def _who_limits(cards: list[CardUse]) -> str:
             "limits the batch"
         )
     if slowest.fp32_tflops and any(card.fp32_tflops != slowest.fp32_tflops for card in cards):
-        limits.append(
-            f"the {slowest.name} (GPU {slowest.device}, {slowest.fp32_tflops:g} TFLOPS) "
-            "sets the pace"
-        )
+        named = f"the {slowest.name} (GPU {slowest.device}, {slowest.fp32_tflops:g} TFLOPS) "
+        limits.append(f"{'' if limits and slowest is smallest else named}sets the pace")
     who = f": {', and '.join(limits)}" if limits else ""
     return f"The job uses unlike cards{who}. Before PyTorch 1.9 they also break cuDNN."

@@ -20,7 +20,7 @@ from torchtriage.evidence.memory import CardUse
 from torchtriage.evidence.training import TrainingLoop
 
 LOWER_BOUND = "is a lower bound"
-ERROR_SHARE = 0.06  # the most by which the reserved peak may differ from a real card's
+ERROR_SHARE = 0.06  # nearly every measured reserved peak is within it: docs/measurements.md
 _SMALLER_BATCH = (
     "Use a smaller batch and accumulate gradients (same results, except with batch norm), or "
     "torch.autocast (results change slightly)."

@@ -1,5 +1,6 @@
 """Searches for the largest batch that rehearses clean."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from torchtriage.rehearsal.stage import Stage, Variation
 
 # With `{}`: cheap to load, fine for batch norm, and a multiple of the usual numbers of cards.
 _FIRST_BATCHES = (8, 6)
+_SMALL_BATCHES = (8, 4, 2)
 _NEAR = 0.1  # within this share of a measured batch, a trial that overflows has nothing to teach
 _CLOSE = 0.02
 _MOST_TRIALS = 60
@@ -104,6 +106,8 @@ class Fitting:
                 self._may_be_brief &= self._try(largest).fits
             elif full and not largest and self.results[full].hides_the_refusal:
                 self._try(full)
+            elif not largest and (batch := self._another_layout()):
+                self._try(batch)
             else:
                 return True
         return False
@@ -135,6 +139,13 @@ class Fitting:
         if self.placeholder:
             return Variation(), batch
         return Variation(self.first.batch_sizes_for(batch)), None
+
+    def _another_layout(self) -> int | None:
+        """Fragmentation follows no rule: where it alone stops a batch of 1, a few more may fit."""
+        if 1 not in self.results or self.results[1].outcome.cause != "memory-fragmentation":
+            return None
+        most = self._ceiling or math.inf
+        return next((it for it in _SMALL_BATCHES if it <= most and it not in self.results), None)
 
     def _leaves_one_sample(self, batch: int) -> bool:
         """Batch norm refuses such a last batch, and a brief trial would not reach it."""
