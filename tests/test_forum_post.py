@@ -25,6 +25,12 @@ def headings(post):
     return [tokens[i + 1].content for i, token in enumerate(tokens) if token.type == "heading_open"]
 
 
+def test_the_log_is_shown_without_redrawn_bars_or_time_stamps_whatever_its_line_endings():
+    bar = "\r".join(f"epoch {share}%" for share in range(100))
+    post = post_about(f"2026-01-02T03:04:05.678Z loading\rbuilding\r{bar}")
+    assert "```text\nloading\nbuilding\nepoch 99%\n" in post
+
+
 def test_it_gives_what_maintainers_ask_for_in_their_order():
     diagnosis = explain_files(EXAMPLES / "cassava.log")
     operation = Operation("Net.stem", "conv2d", (Operand("input", (8, 3), "float32", "cuda:0"),))

@@ -1,13 +1,16 @@
 """Chooses the lines of the logs that a report shows: the evidence, in its surroundings."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import groupby
 
 from torchtriage.diagnosis.findings import Diagnosis, Part
 from torchtriage.evidence import Quote
 from torchtriage.report.terminal import printable
 
-_MAX_LINE_CHARACTERS = 2000
+_WORD = re.compile(r"[^\W\d]{3,}")
+_MAX_LINE_CHARACTERS = 4000
 _MAX_MARKED_ERRORS = 20
 
 
@@ -29,10 +32,11 @@ def lines_by_source(diagnosis: Diagnosis) -> dict[str, dict[int, str]]:
     return lines
 
 
-def readable(line: str) -> str:
-    """Of a line that a progress bar redrew many times, the end is what matters."""
-    drawings = line[-_MAX_LINE_CHARACTERS:].strip("\r").split("\r")[-2:]
-    return printable("  ".join(drawings).expandtabs(4).replace("\xa0", " ")).rstrip()
+def readable(line: str) -> list[str]:
+    """What carriage returns divide it into. Of a progress bar's drawings, the last is kept."""
+    drawings = line[-_MAX_LINE_CHARACTERS:].strip("\r").split("\r")
+    lasts = ([*alike][-1] for _, alike in groupby(drawings, key=_WORD.findall))
+    return [printable(text.expandtabs(4).replace("\xa0", " ")).rstrip() for text in lasts]
 
 
 def marked_logs(diagnosis: Diagnosis, before: int, after: int) -> dict[str, list[Row]]:
@@ -67,7 +71,7 @@ def _rows(
     return [
         Row(
             number,
-            readable(lines[number]),
+            "\n".join(readable(lines[number])),
             follows_gap=number > 1 and number - 1 not in shown,
             is_evidence=any(proves for quote, proves, _ in marks if quote.line == number),
             notes=tuple(dict.fromkeys(note for q, _, note in marks if note and q.line == number)),

@@ -13,6 +13,7 @@ from torchtriage.report.terminal import printable
 
 _LINES_BEFORE_ERROR, _LINES_AFTER_ERROR = 40, 6
 _MAX_ITEMS = 10
+_TIME_STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z ")  # as a recording puts before each line
 _CODE_OR_MARKUP = re.compile(
     r"(?<!`)(`[^`]+`)(?!`)|[\\`*\[\]<>&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|(?<=^\d)[.)](?= )"
 )
@@ -48,7 +49,8 @@ class _Post:
         error, lines = quotes[0], excerpts.lines_by_source(self._diagnosis)[quotes[0].source]
         near = range(error.line - _LINES_BEFORE_ERROR, error.line + _LINES_AFTER_ERROR + 1)
         if error.line in lines:
-            yield self._block(excerpts.readable(lines[n]) for n in near if n in lines)
+            shown = (text for n in near if n in lines for text in excerpts.readable(lines[n]))
+            yield self._block(_TIME_STAMP.sub("", text) for text in shown)
             quotes = [q for q in quotes if q.source != error.source or q.line not in near]
         if quotes:
             yield self._block(printable(f"{q.source}:{q.line}: {q.text}") for q in quotes)
