@@ -5,15 +5,15 @@ import socket
 import subprocess
 import sys
 
+import pytest
 from protected import fill
+
+pytestmark = pytest.mark.one_build
 
 SCRIPT = """\
 import os, pickle
 import torch
 import torch.distributed as dist
-import pytest
-
-pytestmark = pytest.mark.one_build
 
 rank = int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(rank)
