@@ -34,9 +34,8 @@ _CUT_COUNTS = ("loader_batches", "given_batches", "loader_samples", "given_sampl
 
 
 def read_recording(
-    folder: Path, cards: Sequence[Card], status: int, overran: bool
+    records: Sequence[Record], cards: Sequence[Card], status: int, overran: bool
 ) -> list[Observation]:
-    records = sorted(records_in(folder), key=lambda record: record["time"])
     # What the other ranks trip over after we have stopped one is no fault of theirs.
     stopped_at = min((r["time"] for r in records if r["kind"] == "stopped"), default=float("inf"))
     by_kind: dict[str, list[Record]] = {}
@@ -62,7 +61,12 @@ def read_recording(
     return list(dict.fromkeys(observations))
 
 
-def records_in(folder: Path) -> Iterator[Record]:
+def records_in(folder: Path) -> list[Record]:
+    """In order of time."""
+    return sorted(_records(folder), key=lambda record: record["time"])
+
+
+def _records(folder: Path) -> Iterator[Record]:
     for path in folder.glob("*.jsonl"):
         for line in path.read_text(encoding="utf-8").splitlines(keepends=True):
             if line.endswith("}\n"):  # a killed process may leave half a line

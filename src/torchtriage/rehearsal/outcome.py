@@ -44,7 +44,7 @@ class Outcome:
         output: str,
     ) -> "Outcome":
         def of_kind(kind: str) -> list[dict[str, Any]]:
-            return sorted((r for r in records if r["kind"] == kind), key=lambda r: r["time"])
+            return [record for record in records if record["kind"] == kind]
 
         diagnosis = diagnose_rehearsal(evidence)
         training = {record["key"] for record in of_kind("loader-trains")}

@@ -127,14 +127,10 @@ class Stage:
             files = [FileChange(*change) for change in protection.settle(settings.scratch)]
         assumptions = map(Assumption, [*self._choices, *self._watch.assumptions])
         limits = (Limit(text, ()) for text in self._watch.limits)
-        recorded = read_recording(self._records, self.cards, status, overran)
+        records = records_in(self._records)
+        recorded = read_recording(records, self.cards, status, overran)
         evidence = Evidence((*assumptions, *recorded, *limits, *files))
-        return Outcome.of(
-            evidence,
-            list(records_in(self._records)),
-            time.monotonic() - began,
-            self._output_tail(),
-        )
+        return Outcome.of(evidence, records, time.monotonic() - began, self._output_tail())
 
     def _start_and_wait(
         self, command: list[str], settings: Settings, output: IO[Any] | None, varying: int | None
