@@ -74,6 +74,14 @@ class Stack:
         return bool(self.frames)
 
 
+def dumped_frames(dump: str) -> tuple[Frame, ...]:
+    """One thread of a faulthandler dump, which has the innermost frame first."""
+    stack = Stack()
+    for line in dump.splitlines():
+        stack.take(line.strip())
+    return tuple(reversed(stack.frames))
+
+
 def is_native_frame(text: str) -> bool:
     return bool(_NATIVE_FRAME.match(text))
 

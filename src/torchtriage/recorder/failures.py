@@ -19,7 +19,7 @@ from torchtriage.evidence import (
 from torchtriage.evidence.recording import INTERRUPTS
 from torchtriage.logs import read_text
 from torchtriage.logs.exits import fatal_signal
-from torchtriage.logs.frames import Stack
+from torchtriage.logs.frames import dumped_frames
 from torchtriage.logs.memory_figures import memory_figures
 from torchtriage.recorder.cards import cards_used
 from torchtriage.recorder.printed import STAMP
@@ -142,13 +142,10 @@ class _Node:
     def _crash(self, record: Record) -> Timed:
         headings = list(_CRASH_HEADING.finditer(record["text"]))
         heading = headings[-1][0] if headings else "Fatal Python error"
-        stack = Stack()
-        for line in record["text"].rpartition(heading)[2].splitlines():
-            stack.take(line.strip())
         return record["time"], Message(
             (quote(record, heading),),
             Severity.ERROR,
-            frames=tuple(reversed(stack.frames)),
+            frames=dumped_frames(record["text"].rpartition(heading)[2]),
             rank=self._ranks.get(record["pid"]),
             signal=fatal_signal(heading.lower()),
             survived=self._went_on_after(record["time"])

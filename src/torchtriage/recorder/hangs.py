@@ -8,7 +8,7 @@ from dataclasses import replace
 from torchtriage.evidence import Frame, Observation
 from torchtriage.evidence.operations import Collective, LastCollectives, Stall
 from torchtriage.guest.hangs import STUCK_DUMP
-from torchtriage.logs.frames import Stack
+from torchtriage.logs.frames import dumped_frames
 from torchtriage.recorder.recording import Record, Recording, frames_of, quote
 
 # A launcher gives its ranks half a minute to end, once one has failed.
@@ -85,11 +85,8 @@ def _stalls(identity: Record, events: list[Record], until: float) -> Iterator[St
 
 
 def _main_thread(dump: str) -> tuple[Frame, ...]:
-    """faulthandler lists the oldest thread last, and each one's innermost frame first."""
-    stack = Stack()
-    for line in dump.rpartition("most recent call first")[2].splitlines():
-        stack.take(line.strip())
-    return tuple(reversed(stack.frames))
+    """faulthandler lists the oldest thread last."""
+    return dumped_frames(dump.rpartition("most recent call first")[2])
 
 
 def _collectives(record: Record) -> tuple[Collective, ...]:
